@@ -1,0 +1,102 @@
+"""What all recorders share: checked copies of actions and extras, the state, and what a failed step means."""
+
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+import numpy as np
+from gymnasium import spaces
+
+from marl_replay._util import names_in_words
+from marl_replay.store import Store
+from marl_replay.store.spaces import Agent, Spec, Tree
+from marl_replay.store.stage import check_action, convert, refusal
+
+
+class Recorder:
+    """Mixed into a wrapper of the environment's own kind."""
+
+    env: Any
+
+    def __init__(self, env: Any, store: Store, lane: int, agents: list[Agent]) -> None:
+        super().__init__(env)  # type: ignore[call-arg]
+        self.store = store
+        self._lane, self._lanes = lane, range(lane, lane + 1)
+        layout = store._core.layout
+        self._numbers = {agent: layout.numbers[agent] for agent in agents}
+        self._action_specs = {agent: layout.specs["action"][number] for agent, number in self._numbers.items()}
+        self._choices = {
+            agent: range(int(spec.space.start), int(spec.space.start) + int(spec.space.n))
+            for agent, spec in self._action_specs.items()
+            if isinstance(spec.space, spaces.Discrete)
+        }
+        self._state_spec = layout.specs["state"][0]
+        self._extra_specs = {name: Spec(space) for name, space in store.extra_spaces.items()}
+        self._extras: dict[Any, Any] = {}
+        self._blocked: str | None = "Call reset before step: the recorder has not seen this episode begin."
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        raise TypeError(
+            "A recorder cannot be pickled or copied: the copy would fill a store that nobody reads. "
+            "Record the vector environment instead: mr.record(concat_vec_envs_v1(...), capacity=...)."
+        )
+
+    def set_extras(self, extras: Mapping[Any, Any]) -> None:
+        """Give the next step's extras, `{agent: {name: value}}`. Those left out are read from its infos."""
+        copies = {}
+        for agent, values in extras.items():
+            if agent not in self._numbers:
+                raise refusal(f"extras name {agent!r}, but the agents are {names_in_words(self._numbers)}")
+            copies[agent] = self._copy_extras(values, (agent,))
+        self._extras = copies
+
+    def _copy_extras(self, values: Any, who: tuple[Agent, ...], lead: tuple[int, ...] = ()) -> dict[str, Tree]:
+        if not isinstance(values, Mapping) or values.keys() - self._extra_specs.keys():
+            given = list(values) if isinstance(values, Mapping) else type(values).__name__
+            raise refusal(f"extras of {names_in_words(who)} are {given}, but declared are {list(self._extra_specs)}")
+        return {name: copied(self._extra_specs[name], values[name], f"extra {name!r}", who, lead) for name in values}
+
+    def _copy_action(self, agent: Agent, action: Any) -> Tree:
+        """Checked and copied before the step: the environment may change it, and cannot take a step back."""
+        if type(action) in (int, np.int64) and int(action) in self._choices.get(agent, ()):
+            return action
+        if action is None:
+            raise refusal(f"action of {agent!r} is missing, though the agent is alive")
+        spec = self._action_specs[agent]
+        arrays = [array.copy() for array in convert(spec, action, "action", (agent,))]
+        check_action(spec, arrays, agent)
+        return spec.build(arrays)
+
+    def _state(self, all_terminated: bool = False) -> Tree:
+        """A copy of `state()`. Holding the environment's own array can lock its screen."""
+        spec = self._state_spec
+        if spec is None:
+            return None
+        try:
+            state = self.env.state()
+        except Exception:
+            if not all_terminated:  # Otherwise nothing bootstraps from it, and some environments have none.
+                raise
+            return spec.build(np.zeros(leaf.shape, leaf.dtype) for leaf in spec.leaves)
+        return copied(spec, state, "state", ())
+
+    def _check_ready(self) -> None:
+        if self._blocked:
+            raise RuntimeError(self._blocked)
+
+    # A reset or step runs as: _risk(); try: ...; except BaseException: _abandon(); raise; _settle().
+
+    def _risk(self) -> None:
+        self._blocked = "The last step or reset was refused or interrupted, which ended the episode. Call reset."
+
+    def _abandon(self) -> None:
+        """The environment may have moved on without the store, so what is stored ends here."""
+        if not self.store._core.memory.refusal:
+            for lane in self._lanes:
+                self.store.end(lane=lane)
+
+    def _settle(self) -> None:
+        self._blocked, self._extras = None, {}
+
+
+def copied(spec: Spec, value: Tree, label: str, who: tuple[Agent, ...], lead: tuple[int, ...] = ()) -> Tree:
+    return spec.build(array.copy() for array in convert(spec, value, label, who, lead))

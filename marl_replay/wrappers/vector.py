@@ -1,0 +1,230 @@
+"""Recording vector environments: one lane per copy, written with `begin_batch` and `add_batch`."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorWrapper
+
+from marl_replay._util import names_in_words
+from marl_replay.store import Store, rows
+from marl_replay.store.environments import layers
+from marl_replay.store.layout import MASK
+from marl_replay.store.masks import mask_space
+from marl_replay.store.spaces import Agent, Spec, Tree, map_tree, to_numpy
+from marl_replay.store.stage import as_mask, check_action, convert, refusal
+from marl_replay.wrappers import slots
+from marl_replay.wrappers.base import Recorder
+
+
+class _VectorRecorder(Recorder, VectorWrapper):
+    _final_key: str | None = None
+    """Where the infos keep the final observation, if a copy resets in the step that ends it."""
+
+    def __init__(self, env: Any, store: Store, lane: int, agents: list[Agent]) -> None:
+        super().__init__(env, store, lane, agents)
+        self._who = tuple(agents)
+        self._lanes = range(lane, lane + env.num_envs // len(agents))
+        self._obs_spec: Spec = store._core.layout.specs["obs"][0]
+        self._action_spec: Spec = self._action_specs[agents[0]]
+
+    def set_extras(self, extras: Mapping[Any, Any]) -> None:
+        """Give the next step's extras, `{name: array}`, in the order of the actions."""
+        self._extras = self._copy_extras(extras, self._who, (self.env.num_envs,))
+
+    def _by_lane(self, tree: Tree, lanes: np.ndarray) -> Tree:
+        """`[slots, ...]` as `[lanes, agents, ...]`, for the lanes that a bool mask names."""
+        chosen = slice(None) if lanes.all() else lanes
+        return map_tree(lambda array: array.reshape(len(lanes), len(self._who), *array.shape[1:])[chosen], tree)
+
+    def _slots(self, lanes: np.ndarray) -> np.ndarray:
+        return lanes.repeat(len(self._who))
+
+    def _observations(self, observations: Tree) -> list[np.ndarray]:
+        return convert(self._obs_spec, observations, "observation", self._who, (self.env.num_envs,))
+
+    def _info(self, infos: Any, key: str, spec: Spec, wanted: np.ndarray, arrays: list[np.ndarray]) -> np.ndarray:
+        """Copy the `wanted` slots' infos under `key` into `arrays`. Returns the slots that have none."""
+        values = infos.get(key) if isinstance(infos, dict) else None
+        clean = (lambda value: as_mask(value, spec)) if key == MASK else (lambda value: value)
+        if hasattr(values, "shape") and values.dtype != object:
+            found = wanted & to_numpy(infos.get(f"_{key}", True))
+            arrays[0][found] = convert(spec, clean(values), key, self._who, wanted.shape)[0][found]
+            return wanted & ~found
+        missing = wanted.copy()
+        for slot in np.flatnonzero(wanted).tolist():  # These infos come slot by slot.
+            if (value := slots.entry(infos, key, slot)) is not None:
+                who, missing[slot] = (self._who[slot % len(self._who)],), False
+                for array, part in zip(arrays, convert(spec, clean(value), key, who), strict=True):
+                    array[slot] = part
+        return missing
+
+    def _column(self, key: str, spec: Spec, infos: Any, wanted: np.ndarray, reset: np.ndarray) -> tuple[Tree, Any]:
+        """An info of each `wanted` slot (zeros if it has none), and those that have none.
+
+        The `reset` slots have begun again in this step, so theirs is taken from the final infos.
+        """
+        arrays = [np.zeros((len(wanted), *leaf.shape), leaf.dtype) for leaf in spec.leaves]
+        missing = self._info(infos, key, spec, wanted & ~reset, arrays)
+        if (wanted & reset).any():
+            missing |= self._info(self._final_infos(infos), key, spec, wanted & reset, arrays)
+        return spec.build(arrays), missing
+
+    def _final_infos(self, infos: Any) -> Any:
+        return {}
+
+    def _masks(self, infos: Any, lanes: np.ndarray, reset: np.ndarray) -> Tree:
+        core = self.store._core
+        spec = core.layout.specs["mask"][0]
+        if spec is None and core.layout.mask_in_obs(0) is None and not core.started:
+            examples = (slots.entry(infos, MASK, slot) for slot in range(self.env.num_envs))
+            if (example := next((mask for mask in examples if mask is not None), None)) is not None:
+                spec = Spec(mask_space(example))
+        return spec and self._by_lane(self._column(MASK, spec, infos, self._slots(lanes), reset)[0], lanes)
+
+    def _begin(self, observations: list[np.ndarray], infos: Any, lanes: np.ndarray) -> None:
+        if lanes.any():
+            self.store.begin_batch(
+                self._by_lane(self._obs_spec.build(observations), lanes),
+                action_masks=self._masks(infos, lanes, np.zeros(self.env.num_envs, bool)),
+                lanes=self._lane + np.flatnonzero(lanes),
+            )
+
+    def _reset(self, seed: Any, options: Any, lanes: np.ndarray) -> Any:
+        self._risk()
+        try:
+            observations, infos = result = self.env.reset(seed=seed, options=options)
+            infos = slots.supersuit_infos(self.env, infos) if isinstance(infos, list) else infos
+            self._begin(self._observations(observations), infos, lanes)
+        except BaseException:
+            self._abandon()
+            raise
+        self._settle()
+        return result
+
+    def _copy_actions(self, actions: Tree, lanes: np.ndarray) -> Tree:
+        spec = self._action_spec
+        arrays = convert(spec, actions, "action", self._who, (self.env.num_envs,))
+        arrays = [self._by_lane(array.copy(), lanes) for array in arrays]
+        try:
+            check_action(spec, arrays, None)
+        except ValueError:  # Find whose it is.
+            for position, agent in enumerate(self._who):
+                check_action(spec, [array[:, position] for array in arrays], agent)
+        return spec.build(arrays)
+
+    def _prepare(self, actions: Tree) -> tuple[np.ndarray, Tree]:
+        """The lanes that are about to take a step, and their checked actions."""
+        self._check_ready()
+        lanes = self.store._core.cursors[self._lanes.start : self._lanes.stop, :, rows.ALIVE].any(1)
+        return lanes, self._copy_actions(actions, lanes)
+
+    def step(self, actions: Tree) -> Any:
+        return self._record(*self._prepare(actions), lambda: self.env.step(actions))
+
+    def _record(self, lanes: np.ndarray, moves: Tree, step: Any) -> Any:
+        self._risk()
+        try:
+            result = step()
+            self._add(lanes, moves, *result)
+        except BaseException:
+            self._abandon()
+            raise
+        self._settle()
+        return result
+
+    def _add(self, lanes: np.ndarray, moves: Tree, observations: Tree, *outcome: Any) -> None:
+        *scalars, infos = outcome
+        rewards, terminations, truncations = map(to_numpy, scalars)
+        shown = final = self._observations(observations)
+        done = slots.is_done(terminations, truncations)
+        by_lane = done.reshape(len(lanes), -1)
+        ended = by_lane.all(1)
+        if len(self._who) > 1 and (by_lane.any(1) != ended).any():
+            raise refusal("An agent ended before its copy did. Record each copy into a lane: store=, lane=")
+        reset = done & (self._final_key is not None)
+        if self._final_key and reset.any():
+            final = [array.copy() for array in shown]
+            if self._info(infos, self._final_key, self._obs_spec, reset, final).any():
+                raise refusal(f"A copy was reset, but the infos lack its {self._final_key}. Record beneath the wrapper that drops it")
+        self._watch(final, rewards, terminations, truncations)
+        if lanes.any():
+            extras = dict(self._extras)
+            for name, spec in self._extra_specs.items():
+                if name not in extras:
+                    extras[name], missing = self._column(name, spec, infos, self._slots(lanes), reset)
+                    if missing.any():
+                        raise refusal(f"extra {name!r} of {names_in_words(self._who)} is in neither set_extras nor the infos")
+            self.store.add_batch(
+                moves,
+                *self._by_lane((self._obs_spec.build(final), rewards, terminations != 0, truncations != 0), lanes),
+                action_masks=self._masks(infos, lanes, reset),
+                extras=self._by_lane(extras, lanes),
+                lanes=self._lane + np.flatnonzero(lanes),
+            )
+        # Without same-step resets, a copy's next call after its end is its reset, and no step.
+        self._begin(shown, infos, (ended | ~lanes) if self._final_key else (~lanes & ~ended))
+
+    def _watch(self, final: list[np.ndarray], rewards: np.ndarray, terminations: Any, truncations: Any) -> None:
+        """Look for signs of a wrapper that cannot be seen from here."""
+
+
+class GymnasiumVectorRecorder(_VectorRecorder):
+    def __init__(self, env: Any, *args: Any) -> None:
+        super().__init__(env, *args)
+        self._final_key = "final_obs" if slots.autoreset_mode(env) is AutoresetMode.SAME_STEP else None
+
+    def _final_infos(self, infos: Any) -> Any:
+        if isinstance(infos, dict):
+            return infos.get("final_info", {})
+        return [info.get("final_info", {}) for info in infos]
+
+    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
+        return self._reset(seed, options, slots.reset_mask(self.env, options))
+
+
+class SuperSuitVectorRecorder(_VectorRecorder):
+    _final_key = "terminal_observation"
+
+    def __init__(self, env: Any, *args: Any) -> None:
+        super().__init__(env, *args)
+        self._hidden = any(hasattr(layer, "pipes") for layer in layers(env))
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "env":
+            raise AttributeError(name)
+        return getattr(self.env, name)
+
+    def reset(self, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
+        return self._reset(seed, options, np.ones(len(self._lanes), bool))
+
+    def _prepare(self, actions: Tree) -> tuple[np.ndarray, Tree]:
+        if missing := self._extra_specs.keys() - self._extras.keys():
+            raise refusal(
+                f"extra {names_in_words(missing)} of {names_in_words(self._who)} must be given with set_extras: "
+                "SuperSuit overwrites an episode's last infos"
+            )
+        return super()._prepare(actions)
+
+    def step_async(self, actions: Tree) -> None:
+        self._started = self._prepare(actions)
+        self._risk()
+        self.env.step_async(actions)
+
+    def step_wait(self) -> Any:
+        return self._record(*vars(self).pop("_started"), self.env.step_wait)
+
+    def _watch(self, final: list[np.ndarray], rewards: np.ndarray, terminations: Any, truncations: Any) -> None:
+        if not self._hidden or not self._obs_spec.is_leaf or final[0][0].size < 2:
+            return
+        blank = ~final[0].reshape(len(rewards), -1).any(1) & (rewards == 0)
+        advice = "Record beneath that wrapper, each copy into a lane: mr.record(env, store=store, lane=i)"
+        if (blank & (terminations != 0) & (truncations != 0)).any():
+            raise refusal(f"A copy ended with zeros and both flags, the false step of black_death_v3. {advice}")
+        if blank.any():
+            warnings.warn(
+                f"An agent sees only zeros. If a black-death wrapper in the worker processes hides its death, "
+                f"they are being stored as steps. {advice}.",
+                stacklevel=5,
+            )
