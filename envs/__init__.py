@@ -1,0 +1,7 @@
+"""Small parallel environments for the examples and tests. They are not installed with the package."""
+
+from envs.bit_flipping import BitFlipping
+from envs.counting import Counting
+from envs.two_step import TwoStep
+
+__all__ = ["BitFlipping", "Counting", "TwoStep"]

@@ -1,0 +1,244 @@
+"""Independent double DQN on any PettingZoo parallel environment with discrete actions.
+
+python examples/idqn.py --env mpe/simple_spread-v4
+"""
+
+import copy
+import json
+import signal
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import mpe2  # noqa: F401  Registers the mpe/... ids.
+import numpy as np
+import pettingzoo
+import supersuit
+import torch
+import tyro
+from gymnasium import spaces
+from matplotlib.figure import Figure
+from torch import nn
+from tqdm import tqdm
+
+import marl_replay as mr
+
+
+@dataclass
+class Args:
+    env: str = "mpe/simple_spread-v4"
+    """A `pettingzoo.make` id."""
+    env_kwargs: str = "{}"
+    """Arguments of the environment, as JSON."""
+    steps: int = 60_000
+    """Environment steps, over all copies."""
+    copies: int = 8
+    """Copies of the environment, each recorded into its own lane."""
+    seed: int = 0
+    share: bool = False
+    """Agents with equal spaces share one network."""
+    cnn: bool = False
+    """Observations are images: show them grey at 84x84 to a small convolutional network."""
+    history: int = 1
+    n_step: int = 3
+    prioritized: bool = False
+    gamma: float = 0.9
+    capacity: int = 200_000
+    batch_size: int = 256
+    steps_per_update: int = 8
+    hidden: int = 128
+    learning_rate: float = 1e-3
+    """It falls linearly to zero."""
+    tau: float = 0.02
+    """How far the target network moves per update."""
+    explore: float = 0.3
+    """The part of the run over which epsilon falls from 1 to 0.05."""
+    warmup: int = 1_000
+    eval_episodes: int = 200
+    idle_action: int = 0
+    """The action of the do-nothing baseline."""
+    device: str = "cpu"
+    out: Path | None = None
+    """The run's folder; by default under runs/."""
+    resume: bool = False
+    """Go on from the checkpoint in the run's folder, which is written on Ctrl-C and at the end."""
+
+
+def make_env(args: Args) -> pettingzoo.ParallelEnv:
+    env = pettingzoo.make("parallel", args.env, **json.loads(args.env_kwargs))
+    return supersuit.resize_v1(supersuit.color_reduction_v0(env, mode="full"), 84, 84) if args.cnn else env
+
+
+def make_network(args: Args, seen: spaces.Space, actions: int) -> nn.Module:
+    body, size = [], args.history * spaces.flatdim(seen)
+    if args.cnn:
+        body = [nn.Conv2d(args.history, 16, 8, 4), nn.ReLU(), nn.Conv2d(16, 32, 4, 2), nn.ReLU()]
+        size = 32 * 9 * 9
+    hidden = [nn.Linear(size, args.hidden), nn.ReLU(), nn.Linear(args.hidden, args.hidden), nn.ReLU()]
+    return nn.Sequential(*body, nn.Flatten(), *hidden, nn.Linear(args.hidden, actions)).to(args.device)
+
+
+class Learner:
+    """One Q-network, for one agent or for several that share it."""
+
+    def __init__(self, args: Args, store: mr.Store, agents: list, seed: int) -> None:
+        seen, self.choices = store.observation_spaces[agents[0]], store.action_spaces[agents[0]]
+        if not isinstance(self.choices, spaces.Discrete):
+            raise SystemExit(f"DQN needs discrete actions, but {agents[0]!r} has {self.choices}. Try --env-kwargs.")
+        self.args, self.agents = args, agents
+        self.sampler = mr.AgentSampler(
+            store,
+            agents,
+            history=args.history,
+            n_step=args.n_step,
+            gamma=args.gamma,
+            delay=None if isinstance(seen, spaces.Box) else 0,  # Gives augmented_obs: any space as one vector.
+            priority=mr.Priority() if args.prioritized else None,
+            seed=seed,
+            device=args.device,
+        )
+        self.q = make_network(args, seen, int(self.choices.n))
+        self.target = copy.deepcopy(self.q)
+        self.optimizer = torch.optim.Adam(self.q.parameters(), args.learning_rate, fused=True)
+
+    def inputs(self, obs: torch.Tensor, flattened: torch.Tensor | None) -> torch.Tensor:
+        return obs / 255 if self.args.cnn else obs.float() if flattened is None else flattened
+
+    @torch.no_grad()
+    def act(self, sampler: mr.AgentSampler, epsilon: float) -> dict:
+        """For each agent, an action per lane of the sampler's store."""
+        now = sampler.latest(lane=None)
+        inputs = self.inputs(now.obs, now.augmented_obs)
+        values = self.q(inputs.flatten(0, 1)).unflatten(0, inputs.shape[:2])
+        values = torch.where(torch.rand_like(values[..., :1]) < epsilon, torch.rand_like(values), values)
+        actions = legal(values, now.action_mask).argmax(-1) + int(self.choices.start)
+        return dict(zip(self.agents, actions.tolist(), strict=True))
+
+    def update(self, progress: float) -> None:
+        args = self.args
+        if args.prioritized:
+            self.sampler.beta = 0.4 + 0.6 * progress
+        batch = self.sampler.sample(args.batch_size)
+        with torch.no_grad():
+            after = self.inputs(batch.next_obs, batch.next_augmented_obs)
+            best = legal(self.q(after), batch.next_action_mask).argmax(-1, keepdim=True)
+            target = batch.reward + batch.discount * self.target(after).gather(-1, best)[:, 0]
+        taken = (batch.action.long() - int(self.choices.start))[:, None]
+        errors = self.q(self.inputs(batch.obs, batch.augmented_obs)).gather(-1, taken)[:, 0] - target
+        loss = (errors.square() * (batch.weight if args.prioritized else 1)).mean()
+        self.optimizer.param_groups[0]["lr"] = args.learning_rate * (1 - progress)
+        self.optimizer.zero_grad()
+        loss.backward()
+        self.optimizer.step()
+        if args.prioritized:
+            self.sampler.update_priorities(batch.index, errors)
+        with torch.no_grad():
+            for slow, fast in zip(self.target.parameters(), self.q.parameters(), strict=True):
+                slow.lerp_(fast, args.tau)
+
+    def parts(self) -> list:
+        return [self.q, self.target, self.optimizer, self.sampler]
+
+
+def legal(values: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
+    return values if mask is None else values.masked_fill(~mask, -torch.inf)
+
+
+def choose(learners: list[Learner], samplers: list[mr.AgentSampler], epsilon: float) -> dict:
+    pairs = zip(learners, samplers, strict=True)
+    return {agent: lanes for learner, sampler in pairs for agent, lanes in learner.act(sampler, epsilon).items()}
+
+
+def evaluate(args: Args, learners: list[Learner], policy: str) -> np.ndarray:
+    """Each episode's return, averaged over the agents. Every policy meets the same seeds."""
+    env = mr.record(make_env(args), capacity=args.history + 1)
+    samplers = [learner.sampler.on(env.store) for learner in learners]
+    returns = np.zeros(args.eval_episodes)
+    for episode in tqdm(range(args.eval_episodes), desc=f"evaluating {policy}", leave=False):
+        env.reset(seed=1_000_000 + episode)
+        while env.agents:
+            if policy == "idle":
+                actions = dict.fromkeys(env.agents, (args.idle_action,))
+            else:
+                actions = choose(learners, samplers, epsilon=float(policy == "random"))
+            rewards = env.step({agent: actions[agent][0] for agent in env.agents})[1]
+            returns[episode] += sum(rewards.values()) / len(env.possible_agents)
+    return returns
+
+
+def report(out: Path, title: str, curve: list, results: dict[str, np.ndarray]) -> None:
+    np.savetxt(out / "curve.csv", np.reshape(curve, (-1, 2)), "%.7g", ",", header="step,return", comments="")
+    summary = {name: [values.mean(), values.std(ddof=1) / len(values) ** 0.5] for name, values in results.items()}
+    (out / "result.json").write_text(json.dumps(summary))
+    axes = Figure(layout="tight").subplots(subplot_kw={"title": title, "xlabel": "steps", "ylabel": "return"})
+    chunks = np.array_split(np.reshape(curve, (-1, 2)), min(len(curve), 50)) if curve else []
+    axes.plot(*np.reshape([chunk.mean(0) for chunk in chunks], (-1, 2)).T, label="training")
+    for colour, (name, (mean, error)) in enumerate(summary.items(), 1):
+        axes.axhline(mean, color=f"C{colour}", linestyle="--", label=name)
+        print(f"{name:>7}: {mean:.2f} ± {error:.2f}")
+    axes.legend()
+    axes.figure.savefig(out / "curve.png")
+
+
+def main(args: Args) -> None:
+    torch.set_num_threads(1)
+    torch.manual_seed(args.seed)
+    out = args.out or Path("runs") / f"idqn-{args.env.replace('/', '-')}-{args.seed}"
+    out.mkdir(parents=True, exist_ok=True)
+
+    saved = torch.load(out / "learners.pt", weights_only=True) if args.resume else None
+    first = make_env(args)
+    store = mr.Store.load(out / "store") if saved else mr.Store.for_env(first, args.capacity, lanes=args.copies)
+    envs = [mr.record(make_env(args), store=store, lane=lane) for lane in range(store.lanes)]
+    teams: dict = {}
+    for agent in store.agents:
+        alike = repr((first.observation_space(agent), first.action_space(agent)))
+        teams.setdefault(alike if args.share else agent, []).append(agent)
+    learners = [Learner(args, store, team, 1000 * args.seed + i) for i, team in enumerate(teams.values())]
+    parts = [part for learner in learners for part in learner.parts()]
+    curve, updates = [], 0
+    if saved:
+        for part, state in zip(parts, saved["parts"], strict=True):
+            part.load_state_dict(state)
+        torch.set_rng_state(saved["random"])
+        curve, updates = saved["curve"], store.total_steps // args.steps_per_update
+
+    interrupted = []  # Ctrl-C is noted here, and acted on between two steps.
+    previous_handler = signal.signal(signal.SIGINT, lambda *_: interrupted.append(True))
+    for env in envs:
+        env.reset(seed=int(torch.randint(1_000_000, ())))
+    returns, started = np.zeros(len(envs)), time.perf_counter()
+    with tqdm(total=args.steps, initial=store.total_steps, unit="step", mininterval=1) as bar:
+        while (step := store.total_steps) < args.steps and not interrupted:
+            epsilon = max(1 - 0.95 * step / max(args.explore * args.steps, 1), 0.05)
+            actions = choose(learners, [learner.sampler for learner in learners], epsilon)
+            for lane, env in enumerate(envs):
+                rewards = env.step({agent: actions[agent][lane] for agent in env.agents})[1]
+                returns[lane] += sum(rewards.values()) / len(store.agents)
+                if not env.agents:
+                    curve.append([step, float(returns[lane])])
+                    bar.set_postfix_str(f"return {np.mean([r for _, r in curve[-100:]]):.2f}", refresh=False)
+                    returns[lane] = 0
+                    env.reset()
+            while updates < step // args.steps_per_update:
+                updates += 1
+                for learner in learners:
+                    if step >= args.warmup and len(learner.sampler):
+                        learner.update(step / args.steps)
+            bar.update(len(envs))
+
+    # The store goes first: learners may lag behind their store, but never be ahead of it.
+    store.save(out / "store")
+    states = [part.state_dict() for part in parts]
+    torch.save({"parts": states, "random": torch.get_rng_state(), "curve": curve}, out / "learners.new")
+    (out / "learners.new").replace(out / "learners.pt")
+    signal.signal(signal.SIGINT, previous_handler)
+    if interrupted:
+        print(f"Saved {out} at step {store.total_steps}. Add --resume to go on.")
+        raise SystemExit(130)
+    print(f"Trained for {time.perf_counter() - started:.0f} s. Results go to {out}.")
+    report(out, args.env, curve, {name: evaluate(args, learners, name) for name in ("greedy", "random", "idle")})
+
+
+if __name__ == "__main__":
+    main(tyro.cli(Args))

@@ -1,0 +1,64 @@
+"""All options at once, on tiny stores that wrap many times."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import marl_replay as mr
+from tests.compare import Comparison
+from tests.play import DONE, SEEN, RandomPlay, goal_reward, reached
+
+KINDS = st.tuples(st.sampled_from(sorted(SEEN)), st.sampled_from(sorted(DONE)))
+
+
+@st.composite
+def cases(draw, kind, goals):
+    count, lanes, block = draw(st.integers(1, 3)), draw(st.integers(1, 3)), draw(st.sampled_from([8, 2, 3, 5, 13, 40]))
+    alike = kind == "agent" or draw(st.booleans())
+    play = RandomPlay(
+        draw(st.integers(0, 2**32)),
+        [draw(KINDS)] * count if alike else [draw(KINDS) for _ in range(count)],
+        masks=draw(st.sampled_from([None, "obs", "infos"])),
+        goals=goals,
+        state=draw(st.booleans()),
+        extras=draw(st.booleans()),
+        ending=draw(st.sampled_from([0.2, 0.05, 0.9])),
+        capacity=lanes * block,
+        lanes=lanes,
+        turn_based=kind != "joint" and draw(st.booleans()),
+        compress=draw(st.booleans()),
+    )
+    agents = draw(st.permutations(play.agents))[: count - draw(st.integers(0, count - 1))]
+    history = draw(st.none() | st.integers(1, min(block, 4)))
+    delays = st.integers(0, min(block - (history or 1), 3))
+    by_agent = st.nothing() if kind == "agent" else st.fixed_dictionaries(dict.fromkeys(agents, delays))
+    options = {
+        "history": history,
+        "padding": draw(st.sampled_from(["zeros", "repeat"])),
+        "n_step": draw(st.sampled_from([1, 2, 3, 50])),
+        "gamma": draw(st.sampled_from([0.5, 0.99, 1, 0])),
+        "delay": draw(st.none() | delays | by_agent),
+        "prev_action": draw(st.booleans()),
+        "priority": draw(st.sampled_from([None, mr.Priority()])),
+        "seed": 0,
+    }
+    if goals:
+        options["hindsight"] = mr.Hindsight(
+            goal_reward,
+            strategy=draw(st.sampled_from(["future", "final", "episode"])),
+            terminated_fn=draw(st.sampled_from([reached, None])),
+        )
+    return play, agents, options
+
+
+@pytest.mark.parametrize("goals", [False, True], ids=["plain", "hindsight"])
+@pytest.mark.parametrize("kind", ["agent", "independent", "joint"])
+@given(data=st.data())
+def test_every_field_equals_the_reference(kind, goals, data):
+    play, agents, options = data.draw(cases(kind, goals))
+    comparison = Comparison(play.store, play.log, kind, agents, **options)
+
+    for calls in (0, 12, 2, 45):
+        play.run(calls)
+        assert len(play.store) == len(play.log)
+        comparison.check()
