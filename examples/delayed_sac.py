@@ -98,6 +98,7 @@ def report(out: Path, curve: list, results: dict[str, np.ndarray]) -> None:
 
 def main(args: Args) -> None:
     torch.set_num_threads(1)
+    torch.set_flush_denormal(True)  # Idle units leave tiny numbers in Adam, which the processor is slow with.
     torch.manual_seed(args.seed)
     recorder = mr.record(gymnasium.make("Pendulum-v1"), capacity=2 * args.steps)
     env = mr.delay_observations(recorder, args.delay)

@@ -71,6 +71,7 @@ def report(out: Path, curve: list, results: dict[str, np.ndarray]) -> None:
 
 def main(args: Args) -> None:
     torch.set_num_threads(1)
+    torch.set_flush_denormal(True)  # Idle units leave tiny numbers in Adam, which the processor is slow with.
     torch.manual_seed(args.seed)
     env = mr.record(BitFlipping(args.agents, args.bits), capacity=2 * args.steps)
     hindsight = mr.Hindsight(BitFlipping.compute_reward, terminated_fn=BitFlipping.compute_terminated)

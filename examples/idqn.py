@@ -30,7 +30,7 @@ class Args:
     """A `pettingzoo.make` id."""
     env_kwargs: str = "{}"
     """Arguments of the environment, as JSON."""
-    steps: int = 60_000
+    steps: int = 40_000
     """Environment steps, over all copies."""
     copies: int = 8
     """Copies of the environment, each recorded into its own lane."""
@@ -46,8 +46,8 @@ class Args:
     capacity: int = 200_000
     batch_size: int = 256
     steps_per_update: int = 8
-    hidden: int = 128
-    learning_rate: float = 1e-3
+    hidden: int = 64
+    learning_rate: float = 2e-3
     """It falls linearly to zero."""
     tau: float = 0.02
     """How far the target network moves per update."""
@@ -182,6 +182,7 @@ def report(out: Path, title: str, curve: list, results: dict[str, np.ndarray]) -
 
 def main(args: Args) -> None:
     torch.set_num_threads(1)
+    torch.set_flush_denormal(True)  # Idle units leave tiny numbers in Adam, which the processor is slow with.
     torch.manual_seed(args.seed)
     out = args.out or Path("runs") / f"idqn-{args.env.replace('/', '-')}-{args.seed}"
     out.mkdir(parents=True, exist_ok=True)

@@ -104,6 +104,7 @@ def report(out: Path, curve: list, results: dict[str, np.ndarray]) -> None:
 
 def main(args: Args) -> None:
     torch.set_num_threads(1)
+    torch.set_flush_denormal(True)  # Idle units leave tiny numbers in Adam, which the processor is slow with.
     torch.manual_seed(args.seed)
     env = mr.record(pettingzoo.make("parallel", args.env, continuous_actions=True), capacity=2 * args.steps)
     sampler = mr.JointSampler(env.store, gamma=args.gamma, seed=args.seed, device="cpu")

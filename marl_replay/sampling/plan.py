@@ -105,7 +105,8 @@ class Plan:
         form, options, request = self.form, self.options, self.request
         step = not request.now
         relabels = bool(options.hindsight and request.drawn)
-        detailed = form.joint or request.timed or options.delay is not None or options.prev_action or relabels
+        derived = request.timed or options.delay is not None or options.prev_action
+        detailed = derived or form.joint or relabels or options.n_step > 1
         draw = Per.TEAM_DRAW if form.joint else Per.DRAW
         scalars = {
             "index": (step, draw, np.int64),

@@ -135,10 +135,14 @@ class Sampler:
         picks = np.empty((self._pools, whole_number("batch_size", batch_size, 1), 4), np.int64)
         catalog = self._catalog
         with self._core.lock:
-            catalog.refresh()
-            self._need(uniform.count_episodes(catalog), "episode that has ended and is wholly held")
+            self._need(self._whole_episodes(), "episode that has ended and is wholly held")
             uniform.draw_episodes(catalog.tracks, catalog.spans, self._random, self._n_step, picks)
             return self._unroll(requests.EPISODES, picks, 0, None, None)
+
+    def _whole_episodes(self) -> np.ndarray:
+        with self._core.lock:
+            self._catalog.refresh()
+            return uniform.count_episodes(self._catalog)
 
     def _all(self) -> Batch:
         with self._core.lock:

@@ -24,17 +24,24 @@ _INT64 = np.dtype(np.int64)
 _OURS = re.compile(r"(\d+)-(cursors|(group|masks|state|episode)\d+(\.[a-z]+\d+)?)\.npy")
 
 
+def check_target(target: Path) -> bool:
+    """Whether there is a checkpoint to replace. Anything else but an empty directory is refused."""
+    if manifest.kind_of(target) == manifest.CHECKPOINT:
+        return True
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise FileExistsError(f"{target} exists and is not a checkpoint, so it was left alone.")
+    return False
+
+
 def save(core: Core, path: Any) -> None:
     """New files are written beside the old under the next generation's names; the manifest then switches."""
     target = Path(path).resolve()
     manifest.schema_to_json(core.layout.schema)  # Refuses names that cannot be written.
     target.parent.mkdir(parents=True, exist_ok=True)
     with _only_saver(target.parent):
-        if manifest.kind_of(target) == manifest.CHECKPOINT:
+        if check_target(target):
             _write_generation(core, target)
             return
-        if target.exists() and (not target.is_dir() or any(target.iterdir())):
-            raise FileExistsError(f"{path} exists and is not a checkpoint, so it was left alone.")
         draft = target.with_name(f".{target.name}.marl-replay-draft")
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir()

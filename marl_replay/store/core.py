@@ -63,6 +63,10 @@ class Core:
         # One assignment, so that an interrupt cannot leave half of each layout.
         vars(self).update(layout=layout, tables=tables, stage=stage, columns=columns, limits=limits)
 
+    def row_size(self) -> int:
+        """The bytes of one row of all agents, uncompressed."""
+        return sum(len(table.agents) * table.dtype.itemsize for table in self.layout.tables)
+
     def full_size(self) -> int:
         row = sum(len(table.agents) * table.stored_dtype.itemsize for table in self.layout.tables)
         return row * self.lanes * self.block

@@ -73,6 +73,14 @@ def walk(core: Core) -> Iterator[Episode]:
                 yield Episode(lane, copies)
 
 
+def ended_lives(header: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Among one track's headers, oldest first: the first and the final row of each life that is there whole."""
+    starts = np.flatnonzero(header["is_step"] & (header["age"] == 0))
+    lasts = np.flatnonzero(header["is_step"] & (header["terminated"] | header["truncated"]))
+    which = np.searchsorted(lasts, starts)
+    return starts[which < len(lasts)], lasts[which[which < len(lasts)]] + 1
+
+
 def _find(core: Core, lane: int) -> list[list[tuple[int, int, int, int]]]:
     """For each whole episode of a lane, its lives as (agent, first count, last count, start in the episode)."""
     cursors, turn_based = core.cursors[lane], core.layout.schema.turn_based
@@ -92,12 +100,10 @@ def _find(core: Core, lane: int) -> list[list[tuple[int, int, int, int]]]:
 
     episodes: dict[int, list[tuple[int, int, int, int]]] = {}
     for agent, (header, number) in enumerate(zip(headers, numbers, strict=True)):
-        starts = np.flatnonzero(header["is_step"] & (header["age"] == 0))
-        ends = np.flatnonzero(header["is_step"] & (header["terminated"] | header["truncated"]))
-        for start, k in zip(starts.tolist(), np.searchsorted(ends, starts).tolist(), strict=True):
-            if first <= number[start] < last and k < len(ends):
+        for start, stop in zip(*(part.tolist() for part in ended_lives(header)), strict=True):
+            if first <= number[start] < last:
                 offset = start - int(np.searchsorted(number, number[start]))
-                life = (agent, oldest[agent] + start, oldest[agent] + int(ends[k]) + 1, offset)
+                life = (agent, oldest[agent] + start, oldest[agent] + stop, offset)
                 episodes.setdefault(int(number[start]), []).append(life)
     return [episodes[number] for number in sorted(episodes)]
 

@@ -1,0 +1,3 @@
+from marl_replay.cli import main
+
+raise SystemExit(main())

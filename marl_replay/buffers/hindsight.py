@@ -1,0 +1,167 @@
+"""The episode buffer of hindsight experience replay."""
+
+from collections.abc import Callable
+from typing import Any, Literal, Self
+
+import numpy as np
+from gymnasium import spaces
+
+from marl_replay._util import whole_number
+from marl_replay.buffers.common import Adapter, Checker, check_finite, draw_seed, vectors
+from marl_replay.errors import NotEnoughData
+from marl_replay.sampling import AgentSampler, Hindsight
+from marl_replay.sampling.options import GoalFunction
+from marl_replay.store import Store
+from marl_replay.store.environments import ONLY_AGENT
+from marl_replay.store.memory import zeros
+from marl_replay.store.spaces import Agent, array_space, map_tree
+
+Arrays = dict[str, np.ndarray]
+Strategy = Literal["future", "final", "episode"]
+
+
+class HindsightBuffer(Adapter):
+    """`max_size // timestamps` episodes of `timestamps` steps, as float64, one to a lane. Safe across threads.
+
+    `sampler(episodes, batch_size)` draws from them; `hindsight_sampler` makes one.
+    """
+
+    _sampler: AgentSampler
+
+    def __init__(
+        self,
+        max_size: float,
+        nS: int,
+        nA: int,
+        nG: int,
+        timestamps: int,
+        sampler: Callable[[Arrays, int], Any],
+        per: bool,
+        *,
+        seed: int | None = None,
+    ) -> None:
+        self.timestamps = steps = whole_number("timestamps", timestamps, 1)
+        self.size = whole_number("max_size", max_size, steps) // steps
+        self.sampler, self.per, self._filled = sampler, bool(per), 0
+        state, action, goal = (whole_number(name, n, 0) for name, n in (("nS", nS), ("nA", nA), ("nG", nG)))
+        self._shapes = {"observation": (steps + 1, state), "achieved_goal": (steps + 1, goal)}
+        self._shapes.update(goal=(steps, goal), actions=(steps, action))
+        space = {name: array_space(shape[1:], np.float64) for name, shape in self._shapes.items()}
+        seen = spaces.Dict(observation=space["observation"], achieved_goal=space["achieved_goal"], desired_goal=space["goal"])
+        self.store = Store({ONLY_AGENT: seen}, {ONLY_AGENT: space["actions"]}, self.size * (steps + 1), lanes=self.size)
+        self._priority = zeros((self.size, steps), np.float64) if per else None
+        self._random = np.random.default_rng(draw_seed(seed))
+
+    @classmethod
+    def from_store(
+        cls,
+        store: Store,
+        agent: Agent | None,
+        reward_fn: GoalFunction,
+        *,
+        strategy: Strategy = "future",
+        ratio: float = 0.8,
+        seed: int | None = None,
+    ) -> Self:
+        """Relabel one agent's recording, whose episodes may have any length."""
+        buffer = cls._reading(store)
+        hindsight = Hindsight(reward_fn, strategy=strategy, ratio=ratio)
+        buffer._sampler = AgentSampler(store, agent, hindsight=hindsight, seed=draw_seed(seed))
+        buffer.size, buffer.per = store.capacity, False
+        return buffer
+
+    @property
+    def counter(self) -> int:
+        """The episodes held."""
+        return self._filled if self._own else int(self._sampler._whole_episodes()[0])
+
+    @property
+    def buffer(self) -> Arrays:
+        """Views of all `size` episodes, filled or not. Only `priority` can be written."""
+        self._check_own()
+        obs = self.store.obs
+        parts = (obs["observation"], obs["achieved_goal"], obs["desired_goal"], self.store.action)
+        views = {
+            name: part[0].reshape(self.size, self.timestamps + 1, shape[1])[:, : shape[0]]
+            for (name, shape), part in zip(self._shapes.items(), parts, strict=True)
+        }
+        return views if self._priority is None else {**views, "priority": self._priority}
+
+    def store_transitions(self, transition: Any) -> None:
+        """Add `(observation, achieved_goal, goal, actions)`, and priorities with `per`, each `[E, time, ...]`."""
+        self._check_own()
+        shapes: dict[str, Any] = {**self._shapes, "priority": (self.timestamps,)} if self.per else self._shapes
+        if len(transition) != len(shapes):
+            raise ValueError(f"transition must be ({', '.join(shapes)}), but has {len(transition)} parts.")
+        count = len(transition[0])
+        if count > self.size:
+            raise ValueError(f"{count} episodes do not fit a buffer of {self.size}. Nothing was stored.")
+        pairs = zip(shapes.items(), transition, strict=True)
+        seen, achieved, goal, actions, *priority = (Checker(n, (count, *s), np.float64)(part) for (n, s), part in pairs)
+        check_finite(actions=actions, priority=np.array(priority))
+
+        def at(t: int) -> Arrays:
+            desired = goal[:, None, min(t, self.timestamps - 1)]
+            return {"observation": seen[:, None, t], "achieved_goal": achieved[:, None, t], "desired_goal": desired}
+
+        with self.store._core.lock:
+            fresh = np.arange(self.counter, min(self.counter + count, self.size))
+            lanes = np.concatenate([fresh, self._random.choice(self.counter, count - len(fresh), replace=False)])
+            no = np.zeros((count, 1), bool)
+            self.store.begin_batch(at(0), lanes=lanes)
+            for t in range(1, self.timestamps + 1):
+                self.store.add_batch(actions[:, None, t - 1], at(t), no, no, no | (t == self.timestamps), lanes=lanes)
+            if self._priority is not None:
+                self._priority[lanes] = priority[0]
+            self._filled += len(fresh)
+
+    def sample_buffer(self, batch_size: int) -> Any:
+        if not self._own:
+            return self._relabelled(batch_size)
+        with self.store._core.lock:  # Held while the callback runs, so that no episode changes under it.
+            if not self.counter:
+                raise NotEnoughData("The buffer holds no episode yet.")
+            episodes = {name: view[: self.counter] for name, view in self.buffer.items()}
+            for name in ("observation", "achieved_goal"):
+                episodes[f"{name}_next"] = episodes[name][:, 1:]
+            return self.sampler(episodes, batch_size)
+
+    def _relabelled(self, batch_size: int) -> Arrays:
+        batch, agent = self._sampler.sample(batch_size), self._sampler.agents[0]
+        continuous = isinstance(self.store.action_spaces[agent], spaces.Box)
+        drawn = {
+            "goal": batch.obs["desired_goal"],
+            "actions": batch.action if continuous else vectors(self.store, "action", agent, batch.action, batch.index.shape),
+            "reward": batch.reward[:, None],
+        }
+        for suffix, obs in (("", batch.obs), ("_next", batch.next_obs)):
+            drawn[f"observation{suffix}"] = obs.get("observation", obs["achieved_goal"])
+            drawn[f"achieved_goal{suffix}"] = obs["achieved_goal"]
+        return map_tree(lambda array: array.astype(np.float64), drawn)
+
+
+def hindsight_sampler(
+    reward_fn: GoalFunction, *, strategy: Strategy = "future", ratio: float = 0.8, seed: int | None = None
+) -> Callable[[Arrays, int], Arrays]:
+    """A callback for `HindsightBuffer`: every key at `[episode, t]`, with `goal` relabelled, and `reward` `[B, 1]`.
+
+    If the episodes have a `priority`, steps are drawn in proportion to it.
+    """
+    Hindsight(reward_fn, strategy=strategy, ratio=ratio)  # Checks the arguments.
+    random = np.random.default_rng(draw_seed(seed))
+
+    def sample(buffer_batch: Arrays, batchsize: int) -> Arrays:
+        size, (episodes, steps) = whole_number("batchsize", batchsize, 1), buffer_batch["actions"].shape[:2]
+        weights = buffer_batch.get("priority")
+        chances = weights.ravel() / weights.sum() if weights is not None and weights.any() else None
+        episode, t = np.divmod(random.choice(episodes * steps, size, p=chances), steps)
+        drawn = {name: array[episode, t] for name, array in buffer_batch.items()}
+        earliest = {"future": t + 1, "final": steps, "episode": 1}[strategy]
+        goal = buffer_batch["achieved_goal"][episode, random.integers(earliest, steps + 1, size)]
+        drawn["goal"] = np.where(random.random((size, 1)) < ratio, goal, drawn["goal"])
+        reward = np.asarray(reward_fn(drawn["achieved_goal_next"], drawn["goal"], None))
+        if reward.shape not in ((size,), (size, 1)):
+            raise ValueError(f"reward_fn must return shape ({size},), one value per goal, but gave {reward.shape}.")
+        return {**drawn, "reward": reward.reshape(size, 1)}
+
+    return sample

@@ -1,0 +1,143 @@
+"""The frame buffer of multi-agent DQN, with a history of frames."""
+
+from types import SimpleNamespace
+from typing import Any, Self
+
+import numpy as np
+
+from marl_replay._util import whole_number
+from marl_replay.buffers.common import Adapter, Checker, add_chained, check_finite, draw_seed, shape_of
+from marl_replay.sampling import JointSampler
+from marl_replay.store import Store, rows
+from marl_replay.store.spaces import array_space, map_tree, to_numpy
+
+
+class MultiAgentBuffer(Adapter):
+    """`agents` agents that step together. Frames are cast to `dtype` as NumPy's assignment casts them.
+
+    An episode ends when all flags of a step are true, or at `end_episode()`. Until then a flag is plain data.
+    """
+
+    def __init__(
+        self,
+        max_size: float,
+        state_shape: Any,
+        history_len: int,
+        agents: int,
+        *,
+        dtype: Any = np.uint8,
+        seed: int | None = None,
+    ) -> None:
+        names, shape = range(whole_number("agents", agents, 1)), shape_of("state_shape", state_shape)
+        seen, done = array_space(shape, dtype), array_space((), np.int32)
+        extras = {"is_over": array_space((), bool)}
+        self.store = Store(dict.fromkeys(names, seen), dict.fromkeys(names, done), max_size, extras=extras)
+        self._read(history_len, seed)
+        self._frame = Checker("obs", (len(names), *shape), dtype)
+        kinds = {"actions": np.int32, "rewards": np.float32, "terminals": bool}
+        self._parts = [Checker(name, (len(names),), kind) for name, kind in kinds.items()]
+        self._effect: list[np.ndarray] | None = None
+        self._open = False
+
+    def _read(self, history_len: int, seed: int | None) -> None:
+        store = self.store
+        self._sampler = JointSampler(store, history=history_len, seed=draw_seed(seed))
+        self.max_size, self.history_len, self.agents = store.capacity, int(history_len), len(store.agents)
+        self.state_shape = store.observation_spaces[store.agents[0]].shape
+
+    @classmethod
+    def from_store(cls, store: Store, history_len: int, *, seed: int | None = None) -> Self:
+        """Read all agents of a recording. An absent agent has zero frames, and `terminals` true."""
+        if len(store.groups) > 1:
+            raise ValueError("MultiAgentBuffer stacks its agents, so they need equal shapes. Use mr.JointSampler.")
+        buffer = cls._reading(store)
+        buffer._read(history_len, seed)
+        return buffer
+
+    def append_obs(self, obs: Any) -> int:
+        """Add the frames `[A, *state_shape]`, and return their row."""
+        self._check_own()
+        with np.errstate(invalid="ignore"):
+            frame = self._frame(to_numpy(obs).astype(self.store.observation_spaces[0].dtype, copy=False))
+        if self._open and self._effect is not None:
+            actions, rewards, terminals = self._effect
+            add_chained(self.store, actions, frame, rewards, terminals.all(), {"is_over": terminals[None]})
+        else:
+            self.store.begin_batch(frame[None])
+        self._effect, self._open = None, True
+        return self._newest()
+
+    def _newest(self) -> int:
+        return (self._cursor(rows.HEAD) - 1) % self.max_size
+
+    def append_effect(self, effect: Any) -> None:
+        """Complete the newest frame's step with `(index, obs, actions, rewards, terminals)`."""
+        self._check_own()
+        index, _, *parts = effect
+        if not len(self) or index != self._newest():
+            raise ValueError(f"effect is for row {index}, but not for the newest frame. Nothing was stored.")
+        actions, rewards, terminals = (check(part) for check, part in zip(self._parts, parts, strict=True))
+        check_finite(rewards=rewards)
+        self._effect = [actions, rewards, terminals]
+        self._open = self._open or bool(terminals.all())
+        # The row is no step until the next frame comes, but the arrays show its effect at once.
+        with self.store._core.lock:
+            row = self._records()[:, index]
+            row["header"]["reward"], row["action0"], row["extras0"] = rewards, actions, terminals
+
+    def _records(self) -> np.ndarray:
+        return self.store._core.tables["group0"]
+
+    def end_episode(self) -> None:
+        """End at a time limit: the newest frame is the final observation. Between episodes it does nothing."""
+        self._check_own()
+        self._open = self._effect is not None and bool(self._effect[2].all())
+
+    @property
+    def _hist(self) -> SimpleNamespace:
+        """Existing callers end an episode with `_hist.clear()`."""
+        return SimpleNamespace(clear=self.end_episode if self._own else lambda: None)
+
+    def recent_state(self) -> np.ndarray:
+        """`[A, history_len, *state_shape]`, ending in the newest frame, with zeros before the episode began."""
+        return self._sampler.latest().obs
+
+    def sample(self, batch_size: int) -> tuple[np.ndarray, ...]:
+        """`(states, actions, rewards, next_states, terminals)`, each `[B, A, ...]`."""
+        batch = self._sampler.sample(batch_size)
+        actions, after = batch.action, batch.next_obs
+        if self._own:
+            terminals = batch.extras["is_over"]
+        else:
+            terminals = batch.terminated | ~batch.alive
+            map_tree(lambda frames: frames.__setitem__(~batch.alive, 0), after)
+            actions = map_tree(lambda a: a.astype(np.int32) if a.dtype.kind in "iu" else a, actions)
+        parts = (batch.obs, actions, batch.reward, after, terminals)
+        return map_tree(lambda array: np.ascontiguousarray(array.swapaxes(0, 1)), parts)
+
+    def __len__(self) -> int:
+        return self._rows_held()
+
+    def __str__(self) -> str:
+        return (
+            f"MultiAgentBuffer({len(self):,} of {self.max_size:,} frames, {self.agents} agents, "
+            f"shape {self.state_shape}, history {self.history_len})"
+        )
+
+    __repr__ = __str__
+
+    @property
+    def state(self) -> np.ndarray:
+        return self.store.obs
+
+    @property
+    def action(self) -> np.ndarray:
+        return self.store.action
+
+    @property
+    def reward(self) -> np.ndarray:
+        return self.store.reward
+
+    @property
+    def isOver(self) -> np.ndarray:
+        return self.store._field("extras")["is_over"] if self._own else self.store.terminated

@@ -1,0 +1,87 @@
+"""The ring buffer of DDPG-style learners."""
+
+from typing import Any, Self
+
+import numpy as np
+
+from marl_replay.buffers.common import Adapter, Checker, add_chained, check_finite, draw_seed, shape_of
+from marl_replay.sampling import AgentSampler
+from marl_replay.store import Store, rows
+from marl_replay.store.environments import ONLY_AGENT
+from marl_replay.store.spaces import Agent, array_space, map_tree
+
+
+class SingleAgentBuffer(Adapter):
+    """`dimO` and `dimA` are a size or a shape. Observations are stored in `dtype`."""
+
+    def __init__(
+        self, size: float, dimO: Any, dimA: Any, dtype: Any = np.float32, *, seed: int | None = None
+    ) -> None:
+        seen, done = shape_of("dimO", dimO), shape_of("dimA", dimA)
+        self.store = Store({ONLY_AGENT: array_space(seen, dtype)}, {ONLY_AGENT: array_space(done, np.float32)}, size)
+        self._sampler = AgentSampler(self.store, seed=draw_seed(seed))
+        self._checks = (
+            Checker("observation", seen, dtype),
+            Checker("terminal", (), bool),
+            Checker("action", done, np.float32),
+            Checker("reward", (), np.float32),
+        )
+        self._last: tuple[np.ndarray, ...] | None = None
+        self._infos: dict[int, Any] = {}
+        self._enqueued = 0
+
+    @classmethod
+    def from_store(cls, store: Store, agent: Agent | None = None, *, seed: int | None = None) -> Self:
+        """Read one agent of a recording. `t` is `terminated`, so a time limit bootstraps."""
+        buffer = cls._reading(store)
+        buffer._sampler, buffer._infos = AgentSampler(store, agent, seed=draw_seed(seed)), {}
+        return buffer
+
+    @property
+    def size(self) -> int:
+        return self.store.capacity
+
+    @property
+    def n(self) -> int:
+        """The rows enqueued, at most `size - 1`."""
+        return min(self._enqueued if self._own else len(self._sampler), self.size - 1)
+
+    @property
+    def i(self) -> int:
+        """The newest row since `reset()`, or -1."""
+        written = self._enqueued if self._own else self._cursor(rows.HEAD, self._sampler.agents[0])
+        return (written - 1) % (self.size // self.store.lanes) if written else -1
+
+    def enqueue(self, observation: Any, terminal: Any, action: Any, reward: Any, info: Any = None) -> None:
+        """Add the observation acted on, and whether that step ended the episode."""
+        self._check_own()
+        given = (observation, terminal, action, reward)
+        frame, ends, move, pay = (check(value)[None] for check, value in zip(self._checks, given, strict=True))
+        check_finite(action=move, reward=pay)
+        if self._last is None:
+            self.store.begin_batch(frame[None])
+        else:
+            add_chained(self.store, self._last[0], frame, self._last[1], bool(self._last[2][0]))
+        self._last, self._enqueued = (move, pay, ends), self._enqueued + 1
+        row = (self._cursor(rows.HEAD) - 1) % self.size
+        if info is None:
+            self._infos.pop(row, None)
+        else:
+            self._infos[row] = info
+
+    def minibatch(self, size: int) -> tuple[Any, ...]:
+        """`(o, a, r, t, o2, info)`. `o2` is the observation enqueued next, also after a terminal step."""
+        batch = self._sampler.sample(size)
+        infos = np.empty(len(batch.index), object)
+        if self._infos:  # With one agent and one lane, an index is the row's count.
+            infos[:] = np.fromiter(map(self._infos.get, (batch.index % self.size).tolist()), object)
+        actions = map_tree(lambda array: array.astype(np.float32, copy=False), batch.action)
+        return batch.obs, actions, batch.reward, batch.terminated, batch.next_obs, infos
+
+    def reset(self) -> None:
+        self._check_own()
+        self.store.clear()
+        self._last, self._infos, self._enqueued = None, {}, 0
+
+    def __repr__(self) -> str:
+        return f"SingleAgentBuffer({self.n:,} of {self.size:,} rows)"

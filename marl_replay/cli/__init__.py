@@ -1,0 +1,90 @@
+"""The `marl-replay` command: record, inspect, export."""
+
+import argparse
+import contextlib
+import json
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from marl_replay import __version__
+from marl_replay.cli import play, summary
+from marl_replay.export import to_minari
+from marl_replay.store import Store, manifest
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message} (see --help)\n")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="marl-replay", description="Record, inspect and export multi-agent replay stores.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(required=True, metavar="{record,inspect,export}")
+
+    record = commands.add_parser("record", help="record random legal play into a checkpoint")
+    record.add_argument("env", metavar="ENV", help="a pettingzoo.make id, such as mpe/simple_spread-v4, or a Gymnasium id")
+    record.add_argument("--steps", type=int, required=True, metavar="N", help="steps to record; in turn-based games, moves")
+    record.add_argument("--out", type=Path, required=True, metavar="DIR", help="the checkpoint to write")
+    record.add_argument("--seed", type=int, default=0, help="default: 0")
+    record.add_argument("--state", action="store_true", help="record the global state too")
+    record.add_argument("--api", choices=["parallel", "aec"], help="default: parallel, if the environment has it")
+    record.add_argument("--env-kwargs", default="{}", metavar="JSON", help="arguments of the environment")
+    record.set_defaults(run=_record)
+
+    inspect = commands.add_parser("inspect", help="summarise a store, agent by agent")
+    inspect.add_argument("directory", type=Path, metavar="DIR", help="a checkpoint, or a store on disk")
+    inspect.add_argument("--json", action="store_true", help="print JSON")
+    inspect.add_argument("--plot", type=Path, metavar="FILE.png", help="also draw the episodes' returns and lengths")
+    inspect.set_defaults(run=_inspect)
+
+    export = commands.add_parser("export", help="write whole episodes as Minari datasets, one per agent")
+    export.add_argument("directory", type=Path, metavar="DIR", help="a checkpoint, or a store on disk")
+    export.add_argument("--name", required=True, help="the datasets become NAME/<agent>-v0")
+    export.add_argument("--dataset-version", type=int, default=0, metavar="V", help="default: 0")
+    export.add_argument("--out", type=Path, metavar="FOLDER", help="default: Minari's own folder")
+    export.set_defaults(run=_export)
+    return parser
+
+
+def _open(directory: Path) -> Store:
+    return Store.open(directory) if manifest.kind_of(directory) == manifest.LIVE else Store.load(directory, mmap=True)
+
+
+def _record(args: argparse.Namespace) -> None:
+    store = play.record_to(args.out, args.env, args.steps, args.seed, args.state, args.api, args.env_kwargs)
+    print(f"Saved {len(store):,} steps of {len(store.agents)} agent{'s' * (len(store.agents) > 1)} to {args.out}.")
+
+
+def _inspect(args: argparse.Namespace) -> None:
+    with _open(args.directory) as store:
+        lives = summary.lives_of(store)
+        facts = summary.summarise(store, lives)
+    if args.plot:
+        summary.plot(lives, args.plot)
+    print(json.dumps(facts, indent=2) if args.json else summary.as_text(facts))
+
+
+def _export(args: argparse.Namespace) -> None:
+    if args.out:
+        os.environ["MINARI_DATASETS_PATH"] = str(args.out)
+    with _open(args.directory) as store:
+        for dataset in to_minari(store, args.name, version=args.dataset_version).values():
+            print(f"{dataset.id}: {dataset.total_episodes:,} episodes, {dataset.total_steps:,} steps")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    with contextlib.suppress(AttributeError):  # Any name can be printed, whatever the terminal's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    try:
+        args.run(args)
+    except KeyboardInterrupt:
+        return 130
+    except Exception as error:  # An environment can raise anything.
+        print(f"marl-replay: error: {' '.join(str(error).split()) or repr(error)}", file=sys.stderr)
+        return 1
+    return 0

@@ -1,0 +1,93 @@
+"""Random legal play in any environment that has an id."""
+
+import contextlib
+import importlib
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+import numpy as np
+import pettingzoo
+from tqdm import tqdm
+
+from marl_replay._util import whole_number
+from marl_replay.store import Store, checkpoint
+from marl_replay.store.layout import MASK
+from marl_replay.wrappers import record
+
+
+def make(name: str, api: str | None, options: dict[str, Any]) -> Any:
+    os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+    with contextlib.suppress(ImportError):
+        importlib.import_module("mpe2")  # Registers the mpe/... ids.
+    if name in gymnasium.registry:
+        return gymnasium.make(name, **options)
+    wanted = re.sub(r"_v(\d+)$", r"-v\1", name)
+    for kind in [api] if api else ["parallel", "aec"]:
+        for known in getattr(pettingzoo, f"{kind}_registry"):
+            spellings = (known, known.rpartition("/")[2])
+            if any(wanted in (spelling, spelling.rpartition("-v")[0]) for spelling in spellings):
+                return pettingzoo.make(kind, known, **options)  # type: ignore[call-overload]
+    raise ValueError(f"No {api + ' ' if api else ''}environment has the id {name!r}. Ids look like classic/chess-v6 or CartPole-v1.")
+
+
+def random_action(space: Any, observation: Any, info: Mapping[str, Any]) -> Any:
+    mask = observation[MASK] if isinstance(observation, Mapping) and MASK in observation else info.get(MASK)
+    if mask is None or not isinstance(space, gymnasium.spaces.Discrete):
+        return space.sample()
+    return space.sample((np.asarray(mask) != 0).astype(np.int8))
+
+
+def _episode(env: Any, seed: int | None) -> Iterator[None]:
+    """Plays one episode, pausing after each step."""
+    if isinstance(env, pettingzoo.AECEnv):
+        env.reset(seed=seed)
+        for agent in env.agent_iter():
+            observation, _, terminated, truncated, info = env.last()
+            env.step(None if terminated or truncated else random_action(env.action_space(agent), observation, info))
+            yield
+    elif isinstance(env, pettingzoo.ParallelEnv):
+        seen, infos = env.reset(seed=seed)
+        while env.agents:
+            actions = {a: random_action(env.action_space(a), seen[a], infos.get(a, {})) for a in env.agents}
+            seen, *_, infos = env.step(actions)
+            yield
+    else:
+        (observation, info), ends = env.reset(seed=seed), [False]
+        while not any(ends):
+            observation, _, *ends, info = env.step(random_action(env.action_space, observation, info))
+            yield
+
+
+def record_to(out: Path, name: str, steps: int, seed: int, state: bool, api: str | None, options: str) -> Store:
+    """Record and save. On Ctrl-C, what has been recorded is saved too."""
+    steps = whole_number("--steps", steps, 1)
+    checkpoint.check_target(out)
+    try:
+        arguments = dict(json.loads(options))
+    except (ValueError, TypeError):
+        raise ValueError(f"--env-kwargs must be a JSON object, but is {options!r}.") from None
+    env = record(make(name, api, arguments), capacity=2 * steps + 2, state=state)
+    store = env.store
+    for number, space in enumerate(store.action_spaces.values()):
+        space.seed(whole_number("--seed", seed, 0) + number)
+    try:
+        with tqdm(total=steps, unit="step", disable=None) as bar:
+            first: int | None = seed
+            while store.total_steps < steps:
+                for _ in _episode(env, first):
+                    bar.update(min(store.total_steps, steps) - bar.n)
+                    if store.total_steps >= steps:
+                        break
+                first = None
+    except KeyboardInterrupt:
+        store.save(out)
+        raise
+    finally:
+        env.close()
+    store.save(out)
+    return store

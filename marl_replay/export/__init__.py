@@ -1,0 +1,19 @@
+"""Bridges to torch's data loading, TorchRL and Minari. Each imports its library only when called."""
+
+from typing import Any
+
+from marl_replay.export.minari import from_minari, to_minari
+from marl_replay.export.tensordict import to_tensordict
+
+__all__ = ["as_dataset", "from_minari", "to_minari", "to_tensordict"]
+
+
+def as_dataset(sampler: Any, batch_size: int, *, batches: int | None = None) -> Any:
+    """A `torch.utils.data.IterableDataset` of `sampler.sample(batch_size)`, for `DataLoader(batch_size=None)`.
+
+    It is endless unless `batches` gives the length of one pass. Each worker process draws its own batches,
+    from the store as it was when the worker started.
+    """
+    from marl_replay.export.dataset import SamplerDataset
+
+    return SamplerDataset(sampler, batch_size, batches)

@@ -1,0 +1,213 @@
+"""To and from Minari: one dataset per agent, one Minari episode per life.
+
+What Minari has no place for goes into each episode's infos, one entry per observation: `episode` and `step`
+(where the life stands among the other agents'), `action_mask`, `state` and `extras`. The last two are stored by
+leaf, and the dataset's metadata has their spaces and the agent's name.
+"""
+
+import json
+import re
+import shutil
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from marl_replay._util import require
+from marl_replay.store import Life, Store
+from marl_replay.store.layout import MASK
+from marl_replay.store.manifest import name_from_json, name_to_json, space_from_json, space_to_json
+from marl_replay.store.spaces import Agent, Spec, Tree, map_tree
+
+_KEY = "marl_replay"
+_BESIDE = {"state": "state", "extras": "extras", "mask": MASK}  # Kind of field -> its name in a life and in infos.
+
+
+def to_minari(store: Store, name: str, *, version: int = 0) -> dict[Any, Any]:
+    """Write the store's whole episodes, without loss, as the local datasets `name/<agent>-v<version>`.
+
+    They go to Minari's own folder, which MINARI_DATASETS_PATH sets. Returns each agent's dataset.
+    """
+    minari, layout = require("minari", "minari"), store._core.layout
+    ids = _dataset_ids(store.agents, name, version)
+    folder = require("minari.storage", "minari").get_dataset_path
+    if taken := [dataset for dataset in ids.values() if folder(dataset).exists()]:
+        raise FileExistsError(f"The Minari dataset {taken[0]} exists. Choose another name or version.")
+    if next(store.episodes(), None) is None:
+        raise ValueError("The store has no episode that has ended and is wholly held, so there is nothing to export.")
+    datasets, notes = {}, {}
+    for number, agent in enumerate(store.agents):
+        beside = {key: space_to_json(spec.space) for kind, key in _BESIDE.items() if (spec := layout.specs[kind][number])}
+        own = {"observation": store.observation_spaces[agent], "action": store.action_spaces[agent]}
+        exact = {key: space_to_json(space) for key, space in own.items()}
+        notes[agent] = {"agent": name_to_json(agent), "turn_based": store.turn_based, "spaces": beside | exact}
+    try:
+        for agent, dataset_id in ids.items():
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", UserWarning)  # About authors and environments, which a store lacks.
+                datasets[agent] = minari.create_dataset_from_buffers(
+                    dataset_id,
+                    [],
+                    observation_space=store.observation_spaces[agent],
+                    action_space=store.action_spaces[agent],
+                    jpeg_encoding=False,
+                )
+            datasets[agent].storage.update_metadata({_KEY: json.dumps(notes[agent])})
+        _write_episodes(store, datasets)
+    except BaseException:
+        for dataset_id in ids.values():
+            shutil.rmtree(folder(dataset_id), ignore_errors=True)
+        raise
+    return {agent: minari.load_dataset(dataset_id) for agent, dataset_id in ids.items()}
+
+
+def _dataset_ids(agents: list[Any], name: str, version: int) -> dict[Any, str]:
+    if not re.fullmatch(r"[-\w]{2,}(/[-\w]+)*", name, re.ASCII):
+        raise ValueError(f"name must be two or more letters, digits, - and _, with / between parts, but is {name!r}.")
+    labels = [re.sub(r"\W+", "_", str(agent), flags=re.ASCII).strip("_")[:60] for agent in agents]
+    if not all(labels) or len({label.lower() for label in labels}) < len(labels):
+        labels = [f"{number}_{label}" for number, label in enumerate(labels)]
+    return {agent: f"{name}/{label}-v{version}" for agent, label in zip(agents, labels, strict=True)}
+
+
+def _write_episodes(store: Store, datasets: dict[Any, Any]) -> None:
+    make, layout = require("minari.data_collector", "minari").EpisodeBuffer, store._core.layout
+    waiting: dict[Any, list[Any]] = {agent: [] for agent in datasets}
+    nbytes, row_size = 0, store._core.row_size() // len(datasets)
+
+    def flush() -> None:
+        for agent, buffers in waiting.items():
+            if buffers:
+                datasets[agent].update_dataset_from_buffer(buffers)
+                buffers.clear()
+
+    for number, episode in enumerate(store.episodes()):
+        for life in episode.lives:
+            rows, last = len(life) + 1, np.arange(len(life)) == len(life) - 1
+            infos: dict[str, Any] = {"episode": np.full(rows, number), "step": life.start + np.arange(rows)}
+            for kind, key in _BESIDE.items():
+                if spec := layout.specs[kind][layout.numbers[life.agent]]:
+                    # Extras belong to steps. Like Minari's own infos, they follow a first entry for the reset.
+                    leaves = spec.convert(getattr(life, key), (rows - (key == "extras"),))
+                    leaves = [np.concatenate([np.zeros_like(x[: rows - len(x)]), x]) for x in leaves]
+                    infos[key] = leaves[0] if spec.is_leaf else dict(zip(_leaf_names(spec), leaves, strict=True))
+            ends = {"terminations": last & life.terminated, "truncations": last & life.truncated}
+            waiting[life.agent].append(make(observations=life.obs, actions=life.action, rewards=life.reward, infos=infos, **ends))
+            nbytes += rows * row_size
+        if nbytes > 64 << 20:
+            flush()
+            nbytes = 0
+    flush()
+
+
+def _leaf_names(spec: Spec) -> list[str]:
+    names = [re.sub(r"[^\w.]", "_", ".".join(map(str, leaf.path))) for leaf in spec.leaves]
+    return names if len(set(names)) == len(names) else [f"{i}.{name}" for i, name in enumerate(names)]
+
+
+def from_minari(datasets: Mapping[Any, Any] | Iterable[Any] | str, capacity: float | None = None, **options: Any) -> Store:
+    """A one-lane store with the episodes of Minari datasets, each given as an object or a local id.
+
+    `datasets` is `{agent: dataset}`, a list of those that `to_minari` wrote, or one dataset. In datasets from
+    elsewhere, the agents' episodes of equal number are taken to start together, and one that has no end flag
+    counts as truncated. `capacity` is by default just enough; `options` are those of `Store`.
+    """
+    minari = require("minari", "minari")
+    listed: Any = [datasets] if isinstance(datasets, str | minari.MinariDataset) else datasets
+    sources: dict[Any, _Source] = {}
+    for position, entry in enumerate(listed):
+        dataset = listed[entry] if isinstance(listed, Mapping) else entry
+        source = _Source(minari.load_dataset(dataset) if isinstance(dataset, str) else dataset)
+        own_name = name_from_json(source.notes["agent"]) if source.notes else f"agent_{position}"
+        sources[entry if isinstance(listed, Mapping) else own_name] = source
+    if not sources:
+        raise ValueError("from_minari needs at least one dataset.")
+    first = next(iter(sources.values()))
+    turn_based = bool(first.notes.get("turn_based"))
+    if capacity is None:
+        capacity = max(_rows_needed(sources), 2)
+    store = Store(
+        {agent: source.specs["observation"].space for agent, source in sources.items()},
+        {agent: source.specs["action"].space for agent, source in sources.items()},
+        capacity,
+        state_space=first.specs["state"].space if "state" in first.specs else None,
+        extras=dict(first.specs["extras"].space.items()) if "extras" in first.specs else None,  # type: ignore[attr-defined]
+        turn_based=turn_based,
+        **options,
+    )
+    for number in sorted({number for source in sources.values() for number in source.episodes}):
+        _replay(store, [life for agent, source in sources.items() for life in source.lives(agent, number)])
+    return store
+
+
+class _Source:
+    """One agent's dataset."""
+
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+        self.notes = json.loads(dataset.storage.metadata.get(_KEY, "{}"))
+        self.specs = {"observation": Spec(dataset.observation_space), "action": Spec(dataset.action_space)}
+        self.specs.update({key: Spec(space_from_json(space)) for key, space in self.notes.get("spaces", {}).items()})
+        self.episodes: dict[int, list[int]] = {}
+        """For each of the store's episodes, the positions of its lives in the dataset."""
+        self.ends: dict[int, int] = {}
+        for position, episode in enumerate(dataset.iterate_episodes()):
+            number, start = self._place(episode, position)
+            self.episodes.setdefault(number, []).append(position)
+            self.ends[number] = max(self.ends.get(number, 0), start + len(episode.rewards) + 1)
+
+    def _place(self, episode: Any, position: int) -> tuple[int, int]:
+        return (int(episode.infos["episode"][0]), int(episode.infos["step"][0])) if self.notes else (position, 0)
+
+    def lives(self, agent: Agent, number: int) -> Iterable[Life]:
+        for position in self.episodes.get(number, ()):
+            episode, beside = self.dataset[position], dict.fromkeys(_BESIDE.values())
+            infos, steps = episode.infos or {}, len(episode.rewards)
+            for key in beside.keys() & self.specs.keys():
+                spec = self.specs[key]
+                beside[key] = infos[key] if spec.is_leaf else spec.build(infos[key][n] for n in _leaf_names(spec))
+            if not self.notes and isinstance(self.specs["action"].space, spaces.Discrete):
+                beside[MASK] = infos.get(MASK) if len(infos.get(MASK, ())) == steps + 1 else None
+            lengths: set[int] = set()
+            map_tree(lambda seen: lengths.add(len(seen) - 1), episode.observations)  # noqa: B023
+            map_tree(lambda done: lengths.add(len(done)), episode.actions)  # noqa: B023
+            if lengths != {steps} or np.logical_or(episode.terminations, episode.truncations)[:-1].any():
+                raise ValueError(f"Episode {position} of {agent!r} is not one life of {steps} steps and {steps + 1} observations.")
+            if steps:
+                start, terminated = self._place(episode, position)[1], bool(episode.terminations[-1])
+                yield Life(agent, start, episode.observations, episode.actions, episode.rewards, terminated, **beside)
+
+
+def _rows_needed(sources: dict[Any, _Source]) -> int:
+    numbers = {number for source in sources.values() for number in source.ends}
+    return sum(max(source.ends.get(number, 0) for source in sources.values()) for number in numbers)
+
+
+def _at(tree: Tree, t: int) -> Tree:
+    return None if tree is None else map_tree(lambda array: array[t], tree)
+
+
+def _replay(store: Store, lives: list[Life]) -> None:
+    """Write one episode. In turn-based play each life goes by itself, since each has its own states."""
+    for step in range(max((life.start + len(life) + 1 for life in lives), default=0)):
+        now = [(life, step - life.start) for life in lives if 0 <= step - life.start <= len(life)]
+        now.sort(key=lambda entry: entry[1] > 0)  # Those who join come before those who may leave.
+        for call in [[entry] for entry in now] if store.turn_based else [now] * bool(now):
+            seen = {life.agent: _at(life.obs, t) for life, t in call}
+            infos = {life.agent: {MASK: _at(life.action_mask, t)} for life, t in call}
+            state, acted = _at(call[0][0].state, call[0][1]), [(life, t) for life, t in call if t]
+            if not any(store._alive(0)):
+                store.begin(seen, infos, state=state)
+                continue
+            store.add(
+                {life.agent: _at(life.action, t - 1) for life, t in acted},
+                seen,
+                {life.agent: life.reward[t - 1] for life, t in acted},
+                {life.agent: t == len(life) and life.terminated for life, t in acted},
+                {life.agent: t == len(life) and life.truncated for life, t in acted},
+                infos,
+                state=state,
+                extras={life.agent: _at(life.extras, t) for life, t in acted if life.extras is not None},
+            )
