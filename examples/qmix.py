@@ -64,7 +64,10 @@ class Agents(nn.Module):
 
 
 class Mixer(nn.Module):
-    """The team's value: monotonic in each agent's, with weights that depend on the state."""
+    """The team's value: monotonic in each agent's, with weights that depend on the state.
+
+    The paper makes them positive with `abs`. With softplus and softmax the mixer starts out close to a sum.
+    """
 
     def __init__(self, agents: int, state: int, width: int = 32) -> None:
         super().__init__()
@@ -73,9 +76,9 @@ class Mixer(nn.Module):
         self.baseline = nn.Sequential(nn.Linear(state, width), nn.ReLU(), nn.Linear(width, 1))
 
     def forward(self, values, state):
-        weights = self.first(state).abs().unflatten(-1, (len(values), -1))
+        weights = nn.functional.softplus(self.first(state)).unflatten(-1, (len(values), -1))
         hidden = nn.functional.elu(torch.einsum("abt,btaw->btw", values, weights) + self.bias(state))
-        return (hidden * self.second(state).abs()).sum(-1) + self.baseline(state)[..., 0]
+        return (hidden * self.second(state).softmax(-1)).sum(-1) + self.baseline(state)[..., 0]
 
 
 class Team(nn.Module):

@@ -1,5 +1,6 @@
 """What a sampler returns."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -74,17 +75,23 @@ class Batch:
     ) -> None:
         """`arrays` are cut from `block`. `sent` is the same bytes as a tensor, if they are in one already."""
         shown = arrays
-        if device is not None and not device.on_host:
+        if device is None:
+            plain = sheet.pick_plain(arrays)
+        elif device.on_host:
+            plain = list(map(device.from_numpy, sheet.pick_plain(arrays)[:-1]))
+        else:
             sent = device.move(block if sent is None else sent)
             shown = device.cut(sheet, sent)
-        if device is not None and device.on_host:
-            fields = {name: device.from_numpy(arrays[number]) for name, number in sheet.plain}
-        else:
-            fields = {name: shown[number] for name, number in sheet.plain}
-        self.__dict__ = {**fields, "_made": fields, "_held": (sheet, block, arrays, device, sent, shown)}
+            plain = sheet.pick_plain(shown)
+        self.__dict__ = dict(zip(sheet.plain, plain))  # noqa: B905
+        self._held, self._plain = (sheet, block, arrays, device, sent, shown), plain
 
     _held: tuple[Sheet, np.ndarray, Sequence[np.ndarray], Device | None, Any, Sequence[Any]]
-    _made: dict[str, Any]
+
+    @functools.cached_property
+    def _made(self) -> dict[str, Any]:
+        """The fields as this batch has made them, whatever the caller has assigned since."""
+        return dict(zip(self._held[0].plain, self._plain, strict=False))
 
     @property
     def agents(self) -> list[Any]:

@@ -2,6 +2,7 @@
 
 import enum
 import math
+import operator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -92,10 +93,12 @@ class Sheet:
             self.nbytes += -(-math.prod(shape) * output.dtype.itemsize // 64) * 64
         self.dtypes = [output.dtype for output in form.outputs]
         self.numbers = {
-            name: parts[0].outputs[0] for name, parts in form.fields.items() if len(parts) == 1 and not parts[0].spec
+            name: parts[0].outputs[0] for name, parts in form.fields.items() if len(parts) == 1 and parts[0].outputs and not parts[0].spec
         }
         """The output of each field that is one array."""
-        self.plain = [(name, number) for name, number in self.numbers.items() if not name.startswith("_")]
+        self.plain = [name for name in self.numbers if not name.startswith("_")]
+        # The closing 0 makes the result a tuple even if there is only one such field.
+        self.pick_plain = operator.itemgetter(*(self.numbers[name] for name in self.plain), 0)
         self._record = None
         if self.nbytes < 2**31 and all(self.shapes):
             formats = list(zip(self.dtypes, self.shapes, strict=True))

@@ -1,7 +1,8 @@
 """The kernel that turns picks into a batch's bytes.
 
 A *cell* is one place in a batch: a draw, or one position of a drawn sequence. A *slot* is one entry of the
-agent axis. For each cell the kernel walks the window, then does the copies that the plan lists for its agent.
+agent axis. Cells go through three passes, a chunk at a time: find their rows, walk their windows (which waits
+for memory, so it prefetches), and do the plan's copies (by then from the cache).
 """
 
 import numpy as np
@@ -40,45 +41,115 @@ COPY_SIZE = 11
 # Modes. ONE row; the same for the whole TEAM; observation FRAMES and ACTIONS differ in how they are padded.
 DONE, ONE, TEAM, OBSERVATIONS, ACTIONS, MASK = range(6)
 
-_AHEAD = 12  # Cells between a prefetch and its use: enough to keep the memory system full.
+# places[column, cell of the chunk]. RING is the first row of the cell's track. ROW and AGE, and their twins at
+# t + m, are indexed by NEXT. An age counts the steps into the life; it is -1 where there is no observation.
+_AGENT, _RING, _HEADER, _STRIDE, _LIMIT, _ROW, _NEXT_ROW, _AGE, _NEXT_AGE, _GOAL = range(10)
+CHUNK = 128
+PLACES = (10, CHUNK)
+
+_AHEAD = 8  # Cells between a prefetch and its use: enough to keep the memory system full.
 
 
 @helper
-def _copy_frames(
-    copies: np.ndarray, agent: int, k: int, target: int, row: int, ring: int, block: int, age: int, goal: int, repeat: int
+def _locate(
+    cursors: np.ndarray, columns: np.ndarray, block: int, own: int, cells: np.ndarray, places: np.ndarray
 ) -> None:
-    """The frames that end LAG steps before `row`, which is `age` steps into its life in the ring from `ring`."""
-    size, frames, last = copies[agent, k, SIZE], copies[agent, k, FRAMES], age - copies[agent, k, LAG]
-    seen = copies[agent, k, MODE] == OBSERVATIONS
-    last = max(last, 0) if seen else last
-    for frame in range(last - frames + 1, last + 1):
-        if frame < 0 and not (seen and repeat):
-            memset(target, 0, size)
-        elif goal >= 0 and copies[agent, k, GOAL_SOURCE]:
-            copy(target, copies[agent, k, GOAL_SOURCE] + goal * copies[agent, k, GOAL_STRIDE], size)
-        else:
-            source = row - age + max(frame, 0)
-            source += block if source < ring else 0
-            copy(target, copies[agent, k, SOURCE] + source * copies[agent, k, STRIDE], size)
-        target += size
+    """`own` is the slot's agent, or -1 to take each pick's. A cell without a pick gets the limit -1."""
+    for i in range(len(cells)):
+        agent = np.uint64(cells[i, AGENT] if own < 0 else own)  # Unsigned indices need no check for wrapping.
+        lane, count = np.uint64(cells[i, LANE]), cells[i, COUNT]
+        row, stride = row_of(cursors, block, lane, agent, count), columns[agent, 0, rows.STRIDE]
+        places[_AGENT, i], places[_RING, i], places[_ROW, i] = agent, cursors[lane, agent, rows.START], row
+        places[_HEADER, i], places[_STRIDE, i] = columns[agent, 0, rows.ADDRESS] + row * stride, stride
+        places[_LIMIT, i] = min(cells[i, LIMIT], cursors[lane, agent, rows.HEAD] - 1 - count) if count >= 0 else -1
 
 
 @helper
-def _copy_mask(target: int, source: int, actions: int, code: int) -> None:
-    """A mask as bools; all true if `source` is 0 or has no legal action."""
-    legal = False
-    if source and code & 0xFF == 1:
-        for action in range(actions):
-            allowed = load_u8(source + action) != 0
+def _walk(plan: np.ndarray, gamma: float, out: int, cell: int, team_cell: int, size: int, places: np.ndarray) -> None:
+    """Find each window's end, and write what it sums up to."""
+    block, back, on, joint, detailed = plan[BLOCK], plan[REACH_BACK], plan[REACH_ON], plan[JOINT], plan[DETAILED]
+    rewards, discounts = out + plan[REWARD] + 4 * cell, out + plan[DISCOUNT] + 4 * cell
+    terminations, truncations = out + plan[TERMINATED] + cell, out + plan[TRUNCATED] + cell
+    asked = 0
+    for i in range(size):
+        while asked < min(i + _AHEAD, size):
+            for line in range((places[_HEADER, asked] - back) & -64, places[_HEADER, asked] + on, 64):
+                prefetch(line)
+            asked += 1
+        header, row, limit, stride = places[_HEADER, i], places[_ROW, i], places[_LIMIT, i], places[_STRIDE, i]
+        acts = limit >= 0 and load_u8(header + rows.IS_STEP) != 0
+        age = load_i32(header + rows.AGE) if acts else -1
+        steps, terminated, truncated, reward, discount = 0, 0, 0, 0.0, 1.0
+        while steps < limit and not (terminated or truncated):
+            if acts:
+                reward += discount * load_f32(header + rows.REWARD)
+                terminated, truncated = load_u8(header + rows.TERMINATED), load_u8(header + rows.TRUNCATED)
+            move = 1 if row + 1 < places[_RING, i] + block else 1 - block
+            row, header, discount, steps = row + move, header + move * stride, discount * gamma, steps + 1
+        next_age = age + steps
+        if not acts:  # The agent sits out its team's step, but may join at the window's end.
+            next_age = 0 if limit >= 0 and load_u8(header + rows.STATUS) & rows.OBSERVED else -1
+        places[_NEXT_ROW, i], places[_AGE, i], places[_NEXT_AGE, i] = row, age, next_age
+        store_f32(rewards + 4 * i, reward)
+        store_f32(discounts + 4 * i, discount * (acts and not terminated))
+        store_u8(terminations + i, terminated)
+        store_u8(truncations + i, truncated)
+        if detailed:
+            store_i32(out + plan[WINDOW] + 4 * (cell + i), steps)
+        if joint:
+            goes_on = next_age >= 0 and not terminated
+            store_u8(out + plan[NEXT_ALIVE] + cell + i, goes_on)
+            if goes_on:
+                store_f32(out + plan[TEAM_DISCOUNT] + 4 * (team_cell + i), discount)
+
+
+@helper
+def _copy_rows(copies: np.ndarray, k: int, target: int, size: int, places: np.ndarray) -> None:
+    lead = copies[places[_AGENT, 0], k]
+    nbytes, stride, at = lead[SIZE], lead[STRIDE], places[_ROW + lead[NEXT]]
+    known = places[_LIMIT if lead[MODE] == TEAM else _AGE + lead[NEXT]]
+    for i in range(size):
+        if known[i] >= 0:
+            copy(target + i * nbytes, copies[np.uint64(places[_AGENT, i]), k, SOURCE] + at[i] * stride, nbytes)
+        else:
+            memset(target + i * nbytes, 0, nbytes)
+
+
+@helper
+def _copy_frames(copies: np.ndarray, k: int, target: int, size: int, places: np.ndarray, block: int, repeat: int) -> None:
+    lead = copies[places[_AGENT, 0], k]
+    nbytes, stride, frames, lag, seen = lead[SIZE], lead[STRIDE], lead[FRAMES], lead[LAG], lead[MODE] == OBSERVATIONS
+    at, ages, relabels = places[_ROW + lead[NEXT]], places[_AGE + lead[NEXT]], lead[GOAL_SOURCE] != 0
+    for i in range(size):
+        agent, age, ring = np.uint64(places[_AGENT, i]), ages[i], places[_RING, i]
+        last = max(age - lag, 0) if seen else age - lag
+        source, first_row, goal = copies[agent, k, SOURCE], at[i] - age, 0
+        if relabels and places[_GOAL, i] >= 0:
+            goal = copies[agent, k, GOAL_SOURCE] + places[_GOAL, i] * copies[agent, k, GOAL_STRIDE]
+        for frame in range(last - frames + 1, last + 1):
+            if age < 0 or (frame < 0 and not (seen and repeat)):
+                memset(target, 0, nbytes)
+            else:
+                row = first_row + max(frame, 0)
+                copy(target, goal or source + (row + block if row < ring else row) * stride, nbytes)
+            target += nbytes
+
+
+@helper
+def _copy_masks(copies: np.ndarray, k: int, target: int, size: int, places: np.ndarray) -> None:
+    """Masks as bools; all true where there is none, or no legal action."""
+    for i in range(size):
+        entry = copies[places[_AGENT, i], k]
+        actions, code, legal = entry[SIZE], entry[CODE], False
+        source = entry[SOURCE] + places[_ROW + entry[NEXT], i] * entry[STRIDE]
+        for action in range(actions if places[_AGE + entry[NEXT], i] >= 0 else 0):
+            width = code & 0xFF
+            allowed = (load_u8(source + action) if width == 1 else load_number(source + action * width, code)) != 0
             store_u8(target + action, allowed)
             legal |= allowed
-    elif source:
-        for action in range(actions):
-            allowed = load_number(source + action * (code & 0xFF), code) != 0
-            store_u8(target + action, allowed)
-            legal |= allowed
-    if not legal:
-        memset(target, 1, actions)
+        if not legal:
+            memset(target, 1, actions)
+        target += actions
 
 
 @long_kernel
@@ -90,91 +161,45 @@ def gather(
     gamma: float,
     cells: np.ndarray,
     goals: np.ndarray,
+    places: np.ndarray,
     block_out: np.ndarray,
 ) -> None:
     """Fill a batch. `goals` is `[slots, cells]`: the count of each relabelled goal's row or -1; or it is empty."""
-    out, block, joint, size = np.int64(block_out.ctypes.data), plan[BLOCK], plan[JOINT], cells.shape[1]
-    now, detailed, back, on = plan[NOW], plan[DETAILED], plan[REACH_BACK], plan[REACH_ON]
-    rewards, discounts = out + plan[REWARD], out + plan[DISCOUNT]
-    terminations, truncations = out + plan[TERMINATED], out + plan[TRUNCATED]
-    lanes, agents, slots = cursors.shape[0], cursors.shape[1], len(plan) - SLOTS
-    if joint and not now:
-        memset(out + plan[TEAM_DISCOUNT], 0, 4 * size)
+    out, block, joint, total = np.int64(block_out.ctypes.data), plan[BLOCK], plan[JOINT], cells.shape[1]
+    lanes, agents = cursors.shape[0], cursors.shape[1]
+    if plan[TEAM_DISCOUNT] >= 0:
+        memset(out + plan[TEAM_DISCOUNT], 0, 4 * total)
+    for slot in range(len(plan) - SLOTS):
+        for first in range(0, total, CHUNK):
+            chunk, cell = cells[0 if joint else slot, first : first + CHUNK], slot * total + first
+            size = len(chunk)
+            _locate(cursors, columns, block, plan[SLOTS + slot] if joint else -1, chunk, places)
+            if plan[NOW]:
+                for i in range(size):
+                    alive = places[_LIMIT, i] >= 0 and cursors[chunk[i, LANE], places[_AGENT, i], rows.ALIVE] != 0
+                    places[_AGE, i] = load_i32(places[_HEADER, i] + rows.AGE) if alive else -1
+            else:
+                _walk(plan, gamma, out, cell, first, size, places)
 
-    for slot in range(slots):
-        pool = 0 if joint else slot
-        for i in range(-_AHEAD, size):
-            if i + _AHEAD < size:
-                agent = plan[SLOTS + slot] if joint else cells[pool, i + _AHEAD, AGENT]
-                row = row_of(cursors, block, cells[pool, i + _AHEAD, LANE], agent, cells[pool, i + _AHEAD, COUNT])
-                header = columns[agent, 0, rows.ADDRESS] + row * columns[agent, 0, rows.STRIDE]
-                line = (header - back) & -64
-                while line < header + on:
-                    prefetch(line)
-                    line += 64
-            if i < 0:
-                continue
-
-            agent = plan[SLOTS + slot] if joint else cells[pool, i, AGENT]
-            lane, count, limit = cells[pool, i, LANE], cells[pool, i, COUNT], cells[pool, i, LIMIT]
-            ring, cell = cursors[lane, agent, rows.START], slot * size + i
-            headers, stride = columns[agent, 0, rows.ADDRESS], columns[agent, 0, rows.STRIDE]
-            row = next_row = row_of(cursors, block, lane, agent, count)
-            age = next_age = -1  # Steps into the life at t and at t + m; -1 where there is no observation.
-            steps, terminated, truncated, reward, discount = 0, 0, 0, 0.0, 1.0
-            if count >= 0 and now:
-                age = load_i32(headers + row * stride + rows.AGE) if cursors[lane, agent, rows.ALIVE] else -1
-            elif count >= 0 and load_u8(headers + row * stride + rows.IS_STEP):
-                age = load_i32(headers + row * stride + rows.AGE)
-                limit = min(limit, cursors[lane, agent, rows.HEAD] - 1 - count)
-                while steps < limit and not (terminated or truncated):
-                    header = headers + next_row * stride
-                    reward += discount * load_f32(header + rows.REWARD)
-                    terminated, truncated = load_u8(header + rows.TERMINATED), load_u8(header + rows.TRUNCATED)
-                    discount *= gamma
-                    steps += 1
-                    next_row = ring if next_row + 1 == ring + block else next_row + 1
-                next_age = age + steps
-            elif count >= 0:  # The agent sits out its team's step, but may join at the window's end.
-                steps, next_row = limit, row_of(cursors, block, lane, agent, count + limit)
-                next_age = 0 if load_u8(headers + next_row * stride + rows.STATUS) & rows.OBSERVED else -1
-                for _ in range(steps):
-                    discount *= gamma
-
-            if not now:
-                store_f32(rewards + 4 * cell, reward)
-                store_f32(discounts + 4 * cell, 0.0 if terminated or age < 0 else discount)
-                store_u8(terminations + cell, terminated)
-                store_u8(truncations + cell, truncated)
-                if plan[INDEX] >= 0 and slot == pool:
-                    store_i64(out + plan[INDEX] + 8 * cell, (count * agents + agent) * lanes + lane)
-            if detailed:
-                store_i32(out + plan[AGE] + 4 * cell, age)
-                store_i32(out + plan[NEXT_AGE] + 4 * cell, next_age)
-                store_i32(out + plan[WINDOW] + 4 * cell, steps)
-            if joint or now:
-                store_u8(out + plan[ALIVE] + cell, age >= 0)
-            if joint and not now:
-                store_u8(out + plan[NEXT_ALIVE] + cell, next_age >= 0 and not terminated)
-                if next_age >= 0 and not terminated:
-                    store_f32(out + plan[TEAM_DISCOUNT] + 4 * i, discount)
+            if plan[INDEX] >= 0 and not (joint and slot):
+                indices = out + plan[INDEX] + 8 * cell
+                for i in range(size):
+                    store_i64(indices + 8 * i, (chunk[i, COUNT] * agents + chunk[i, AGENT]) * lanes + chunk[i, LANE])
+            for i in range(size if plan[ALIVE] >= 0 else 0):
+                store_u8(out + plan[ALIVE] + cell + i, places[_AGE, i] >= 0)
+            for i in range(size if plan[DETAILED] else 0):
+                store_i32(out + plan[AGE] + 4 * (cell + i), places[_AGE, i])
+                store_i32(out + plan[NEXT_AGE] + 4 * (cell + i), places[_NEXT_AGE, i])
+            for i in range(size if len(goals) else 0):
+                goal = goals[slot, first + i]
+                places[_GOAL, i] = row_of(cursors, block, chunk[i, LANE], places[_AGENT, i], goal) if goal >= 0 else -1
 
             for k in range(copies.shape[1]):
-                mode, nbytes, ahead = copies[agent, k, MODE], copies[agent, k, SIZE], copies[agent, k, NEXT]
-                at, its_age = (next_row, next_age) if ahead else (row, age)
-                source = copies[agent, k, SOURCE] + at * copies[agent, k, STRIDE]
-                target = out + copies[agent, k, TARGET]
-                if (mode == ONE and its_age >= 0) or (mode == TEAM and count >= 0):
-                    copy(target + i * nbytes, source, nbytes)
-                elif mode == DONE:
-                    break
-                elif mode == MASK:
-                    _copy_mask(target + i * nbytes, source if its_age >= 0 else 0, nbytes, copies[agent, k, CODE])
-                elif mode == TEAM or its_age < 0:
-                    nbytes *= copies[agent, k, FRAMES]
-                    memset(target + i * nbytes, 0, nbytes)
-                else:
-                    goal = goals[slot, i] if len(goals) else -1
-                    goal = row_of(cursors, block, lane, agent, goal) if goal >= 0 else -1
-                    target += i * nbytes * copies[agent, k, FRAMES]
-                    _copy_frames(copies, agent, k, target, at, ring, block, its_age, goal, plan[REPEAT])
+                entry = copies[places[_AGENT, 0], k]
+                target = out + entry[TARGET] + first * entry[SIZE] * entry[FRAMES]
+                if entry[MODE] == MASK:
+                    _copy_masks(copies, k, target, size, places)
+                elif entry[MODE] >= OBSERVATIONS:
+                    _copy_frames(copies, k, target, size, places, block, plan[REPEAT])
+                elif entry[MODE] != DONE:
+                    _copy_rows(copies, k, target, size, places)

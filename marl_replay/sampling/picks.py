@@ -17,15 +17,20 @@ def random_state(seed: int | None) -> np.ndarray:
 
 
 @helper
-def uniform(state: np.ndarray) -> float:
-    """The next number in [0, 1) of a SplitMix64 stream."""
-    z = state[0] + np.uint64(0x9E3779B97F4A7C15)
-    state[0] = z
+def advance(state: np.uint64) -> tuple[np.uint64, float]:
+    """The next state of a SplitMix64 stream, and its number in [0, 1). Times a count, that stays below it."""
+    z = state = state + np.uint64(0x9E3779B97F4A7C15)
     z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return np.int64((z ^ (z >> np.uint64(31))) >> np.uint64(11)) * 2.0**-53
+    return state, np.int64((z ^ (z >> np.uint64(31))) >> np.uint64(12)) * 2.0**-52
 
 
 @helper
-def below(state: np.ndarray, bound: int) -> int:
-    return min(int(uniform(state) * bound), bound - 1)
+def uniform(random: np.ndarray) -> float:
+    random[0], fraction = advance(random[0])
+    return fraction
+
+
+@helper
+def below(random: np.ndarray, bound: int) -> int:
+    return int(uniform(random) * bound)

@@ -217,7 +217,8 @@ class Plan:
         copies[..., gather.TARGET] = np.array(sheet.offsets)[output] + place * one_member
 
         constants = np.full(gather.SLOTS + len(form.members), -1, np.int64)
-        record, header = layout.records[self.agents[0]].dtype, layout.records[self.agents[0]].dtype.fields["header"][1]  # type: ignore[index]
+        record = layout.records[self.agents[0]]
+        stride, header = record.dtype.itemsize, record.offset("header")
         lookback = max(map(options.lookback, form.agents))
         constants[: gather.INDEX] = (
             self.core.block,
@@ -225,14 +226,15 @@ class Plan:
             self.request.now,
             form.repeat,
             "_age" in form.fields,
-            min(header + lookback * record.itemsize, _MOST_PREFETCHED),
-            min(options.n_step * record.itemsize, _MOST_PREFETCHED),
+            min(header + lookback * stride, _MOST_PREFETCHED),
+            min(options.n_step * stride, _MOST_PREFETCHED),
         )
         for name, position in _SCALARS.items():
             if name in form.fields and not (name == "index" and form.timed):
                 constants[position] = sheet.offsets[sheet.numbers[name]]
         constants[gather.SLOTS :] = self.agents[: len(form.members)]
-        return Sized(self, sheet, constants, copies)
+        complete = not (self.compressed or form.timed or {"weight", "relabeled", "agent_index"} & form.fields.keys())
+        return Sized(self, sheet, constants, copies, complete)
 
 
 @dataclass(frozen=True, slots=True)
@@ -243,3 +245,5 @@ class Sized:
     sheet: Sheet
     constants: np.ndarray
     copies: np.ndarray
+    complete: bool
+    """Whether `gather` leaves nothing to do."""

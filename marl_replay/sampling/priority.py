@@ -18,6 +18,7 @@ from marl_replay.store.spaces import to_numpy
 # Priorities are kept within these, so that no drawable step has none and no sum overflows.
 _LEAST, _MOST = 1e-290, 1e290
 _FOREIGN, _NOT_FINITE = 1, 2
+_BAD_ERRORS = "errors holds a NaN, or an infinite or overflowing value. No priority was changed."
 
 
 class Priorities:
@@ -61,7 +62,7 @@ class Priorities:
         if fault == _FOREIGN:
             raise ValueError("index holds a value that is not from this sampler's batches. No priority was changed.")
         if fault:
-            raise not_finite()
+            raise ValueError(_BAD_ERRORS)
         self.enter()
         _update(self.trees, self.levels, self.block, self.highest, catalog.tracks, catalog.bits, priorities, nodes)
 
@@ -105,8 +106,11 @@ def checked_update(index: Any, errors: Any) -> tuple[np.ndarray, np.ndarray]:
     return index.astype(np.int64, order="C").ravel(), errors.astype(np.float64, order="C").ravel()
 
 
-def not_finite() -> ValueError:
-    return ValueError("errors holds a NaN, or an infinite or overflowing value. No priority was changed.")
+def check_errors(errors: np.ndarray, options: Priority) -> None:
+    with np.errstate(over="ignore"):
+        largest = np.abs(errors).max(initial=0)
+        if not (np.isfinite(largest) and (largest + options.epsilon) ** options.alpha <= _MOST):
+            raise ValueError(_BAD_ERRORS)
 
 
 @kernel

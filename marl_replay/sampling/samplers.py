@@ -17,7 +17,7 @@ from marl_replay.sampling import uniform, windows
 from marl_replay.sampling.batch import Batch
 from marl_replay.sampling.catalog import Catalog
 from marl_replay.sampling.device import Device
-from marl_replay.sampling.gather import gather
+from marl_replay.sampling.gather import PLACES, gather
 from marl_replay.sampling.hindsight import Relabeller, check_goals
 from marl_replay.sampling.options import Keywords, Options
 from marl_replay.sampling.picks import AGENT, COUNT, LANE, random_state
@@ -80,6 +80,7 @@ class Sampler:
             check_goals(layout, self._numbers)
             lives = Catalog(core, alone, 1, 0 * self._lookback, False) if self._joint else self._catalog
             self._relabeller = Relabeller(core, self._numbers, self._joint, lives, hindsight, self._options.gamma)
+        self._gamma, self._places = self._options.gamma, np.zeros(PLACES, np.int64)
         self._plans: dict[Request, Plan] = {}
         self._sized: dict[Any, Sized] = {}
         with core.lock:
@@ -230,22 +231,27 @@ class Sampler:
 
         pinned = device.pinned(sheet.nbytes) if device and device.pins else None
         block = np.empty(sheet.nbytes, np.uint8) if pinned is None else pinned.numpy()
-        gather(core.cursors, core.columns, sized.constants, sized.copies, self._options.gamma, cells, goals, block)
-        arrays, numbers = sheet.cut(block), sheet.numbers
+        gather(core.cursors, core.columns, sized.constants, sized.copies, self._gamma, cells, goals, self._places, block)
+        arrays = sheet.cut(block)
+        if not sized.complete:
+            self._complete(sized, arrays, picks, cells, priorities)
+        if correct:
+            correct(lambda name: arrays[sheet.numbers[name]])
+        return Batch(sheet, block, arrays, device, pinned)
 
-        for frames, handles, output in plan.compressed:
+    def _complete(self, sized: Sized, arrays: Any, picks: np.ndarray, cells: np.ndarray, priorities: Any) -> None:
+        """Fill in the outputs that do not come from the store's rows as they are."""
+        numbers = sized.sheet.numbers
+        for frames, handles, output in sized.plan.compressed:
             frames.expand(arrays[handles], arrays[output])
-        if plan.request.timed:
+        if "valid" in numbers:
             valid, index = arrays[numbers["valid"]], arrays[numbers["index"]]
             np.greater_equal(cells[..., COUNT].reshape(valid.shape), 0, out=valid)
             np.matmul(picks[..., : COUNT + 1], self._index_of_pick, out=index.reshape(picks.shape[:2]))
         if "agent_index" in numbers:
-            arrays[numbers["agent_index"]][:] = self._catalog.first_track[picks[0, :, AGENT]] // core.lanes
+            arrays[numbers["agent_index"]][:] = self._catalog.first_track[picks[0, :, AGENT]] // self._core.lanes
         if priorities is not None:
             weigh(priorities, self.beta, arrays[numbers["weight"]].reshape(priorities.shape))
-        if correct:
-            correct(lambda name: arrays[numbers[name]])
-        return Batch(sheet, block, arrays, device, pinned)
 
     @functools.cached_property
     def _index_of_pick(self) -> np.ndarray:

@@ -24,7 +24,7 @@ from marl_replay.sampling.catalog import (
     opens_episode,
     span_field,
 )
-from marl_replay.sampling.picks import AGENT, COUNT, LANE, LIMIT, below
+from marl_replay.sampling.picks import AGENT, COUNT, LANE, LIMIT, advance, below
 from marl_replay.store.rows import AGE, ALIVE, HEAD, TAIL, header_of
 
 
@@ -37,21 +37,22 @@ def draw_steps(
     for pool in range(len(picks)):
         first = pool * size
         rows, steps = tracks[first + size - 1, ROWS_UP_TO], tracks[first + size - 1, STEPS_UP_TO]
-        i = 0
+        dense, i, state = 3 * steps >= rows, 0, random[0]
         while i < picks.shape[1]:
-            if 3 * steps >= rows:  # Most rows are steps: draw a row, and draw again if it is none.
-                rank = below(random, rows)
-                k = find_track(tracks, first, size, ROWS_UP_TO, rank)
+            state, fraction = advance(state)
+            rank = int(fraction * (rows if dense else steps))
+            k = np.uint64(find_track(tracks, first, size, ROWS_UP_TO if dense else STEPS_UP_TO, rank))
+            if dense:  # Most rows are steps: the rank is a row's, and if that is no step it is drawn again.
                 count = tracks[k, HIGH] - (tracks[k, ROWS_UP_TO] - rank)
-            else:  # Few are: draw a step's rank, and look for its span.
-                rank = below(random, steps)
-                k = find_track(tracks, first, size, STEPS_UP_TO, rank)
+            else:  # Few are: the rank is a step's, so look for its span.
                 rank = tracks[k, STEPS] - (tracks[k, STEPS_UP_TO] - rank)
                 span = find_span(tracks, spans, k, BEFORE, rank)
                 count = span_field(spans, k, span, START) + rank - span_field(spans, k, span, BEFORE)
-            picks[pool, i, AGENT], picks[pool, i, LANE] = tracks[k, OWNER], tracks[k, ON_LANE]
-            picks[pool, i, COUNT], picks[pool, i, LIMIT] = count, n_step
-            i += is_drawable(bits, k, count)
+            pick = picks[pool, np.uint64(i)]
+            pick[AGENT], pick[LANE], pick[COUNT], pick[LIMIT] = tracks[k, OWNER], tracks[k, ON_LANE], count, n_step
+            if is_drawable(bits, k, count):
+                i += 1
+        random[0] = state
 
 
 def count_episodes(catalog: Catalog) -> np.ndarray:

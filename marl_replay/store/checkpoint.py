@@ -17,7 +17,7 @@ from marl_replay.store import manifest, npy, rows
 from marl_replay.store.core import Core
 from marl_replay.store.layout import Layout, Table, rows_per_lane
 from marl_replay.store.manifest import damaged
-from marl_replay.store.memory import Memory
+from marl_replay.store.memory import Memory, Quiet
 from marl_replay.store.snapshot import CHUNK, as_bytes, pour, recount, set_cursors
 
 _INT64 = np.dtype(np.int64)
@@ -158,7 +158,7 @@ class _Reader:
             raise damaged(self.file, "is damaged: its checksum does not match")
 
 
-class _Mapped(Memory):
+class _Mapped(Quiet):
     """A checkpoint's own files as the tables. One that is not full is a list of its members' rows."""
 
     refusal = "This store is read-only, because it was loaded with mmap=True"
@@ -166,9 +166,6 @@ class _Mapped(Memory):
     def __init__(self, tables: dict[str, Any]) -> None:
         super().__init__()
         self._tables = tables
-
-    def announce(self, nbytes: int) -> None:
-        pass
 
     def array(self, name: str, shape: tuple[int, ...], dtype: np.dtype, streams: int = 1) -> np.ndarray:
         return self._tables[name] if name in self._tables else super().array(name, shape, dtype, streams)

@@ -14,7 +14,7 @@ from marl_replay.errors import CheckpointError
 from marl_replay.store import commit, manifest, npy, rows
 from marl_replay.store.core import Core
 from marl_replay.store.layout import Layout, Schema
-from marl_replay.store.memory import Memory
+from marl_replay.store.memory import Quiet
 from marl_replay.store.snapshot import recount
 
 if sys.platform != "win32":
@@ -46,7 +46,7 @@ class _SharedLock:
             self._thread_lock.release()
 
 
-class _Files(Memory):
+class _Files(Quiet):
     durable = True
 
     def __init__(self, directory: Path, existing: bool) -> None:
@@ -64,9 +64,6 @@ class _Files(Memory):
             raise RuntimeError(f"{directory} already has a writer. Close that store first.") from None
         self._turns = open(directory / "turns.lock", "ab", buffering=0)  # noqa: SIM115
         self.lock = _SharedLock(self.thread_lock, self._turns)
-
-    def announce(self, nbytes: int) -> None:
-        pass
 
     def too_large(self, nbytes: int, error: Exception) -> Exception:
         problem = f"{self.directory} has no room for a store of {size_in_words(nbytes)} ({error})"

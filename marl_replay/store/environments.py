@@ -105,7 +105,16 @@ def _slot_names(env: Any, names: list[Agent] | None) -> list[Agent]:
     return names
 
 
-def state_space_of(env: Any, kind: Kind) -> spaces.Space:
+def store_arguments(env: Any, state: bool, agents: Iterable[Agent] | None, options: dict[str, Any]) -> tuple[Any, ...]:
+    """The observation spaces, action spaces and options of a store for this environment."""
+    found = describe(env, agents)
+    options = {"lanes": found.copies, "turn_based": found.kind is Kind.AEC, **options}
+    if state and options.get("state_space") is None:
+        options["state_space"] = _state_space(env, found.kind)
+    return found.observation_spaces, found.action_spaces, options
+
+
+def _state_space(env: Any, kind: Kind) -> spaces.Space:
     if kind is Kind.SUPERSUIT_VECTOR:
         raise ValueError(
             "state=True cannot work on a SuperSuit vector environment, which resets a copy before its final "

@@ -34,12 +34,27 @@ class Schema:
     info_masks: dict[Agent, spaces.Space] = field(default_factory=dict)
     """The masks that come in infos, as the first `begin` showed them."""
 
-    def __post_init__(self) -> None:
-        if not self.observation_spaces:
-            raise ValueError("A store needs at least one agent.")
-        odd = self.observation_spaces.keys() ^ self.action_spaces.keys()
-        if odd:
-            raise ValueError(f"Each agent needs an observation and an action space: {names_in_words(odd)}.")
+
+def make_schema(
+    observation_spaces: Any,
+    action_spaces: Any,
+    capacity: float,
+    *,
+    lanes: int,
+    state_space: spaces.Space | None = None,
+    extras: Mapping[str, spaces.Space] | None = None,
+    turn_based: bool = False,
+    compress: bool = False,
+) -> Schema:
+    """A schema from a store's arguments, checked."""
+    for name, value in (("observation_spaces", observation_spaces), ("action_spaces", action_spaces)):
+        if not isinstance(value, Mapping) or not value:
+            raise ValueError(f"{name} must be a dict from agent to space, with at least one, but is {value!r}.")
+    if odd := observation_spaces.keys() ^ action_spaces.keys():
+        raise ValueError(f"Each agent needs an observation and an action space, unlike {names_in_words(odd)}.")
+    lanes = whole_number("lanes", lanes, 1)
+    seen, done, block = dict(observation_spaces), dict(action_spaces), rows_per_lane(capacity, lanes)
+    return Schema(seen, done, block, lanes, state_space, dict(extras or {}), bool(turn_based), bool(compress))
 
 
 def rows_per_lane(capacity: Any, lanes: int) -> int:
@@ -58,6 +73,10 @@ class Table:
     dtype: np.dtype
     shared: bool = False
     compressed: bool = False
+
+    def offset(self, name: str) -> int:
+        """Where a field lies in a row."""
+        return self.dtype.fields[name][1] if self.dtype.fields else 0
 
     def member(self, agent: int) -> int:
         return 0 if self.shared else bisect.bisect_left(self.agents, agent)
@@ -89,8 +108,7 @@ class Column:
 
     @property
     def offset(self) -> int:
-        fields = self.table.dtype.fields
-        return fields[self.name][1] if fields else 0
+        return self.table.offset(self.name)
 
 
 def partition(keys: Iterable[Hashable]) -> list[tuple[int, ...]]:

@@ -16,7 +16,12 @@ from marl_replay.store.layout import Layout, Schema
 NAME = "manifest.json"
 FORMAT = "marl-replay"
 VERSION = 1
-CHECKPOINT, LIVE = "checkpoint", "live"
+CHECKPOINT, LIVE, SERVICE = "checkpoint", "live", "service"
+_HINTS = {
+    CHECKPOINT: "a checkpoint: use Store.load",
+    LIVE: "a store that lives on disk: use Store.open",
+    SERVICE: "a sharded store: use ShardedStore.load, or Store.load on a shard's store",
+}
 
 
 def damaged(file: Path, cause: str) -> CheckpointError:
@@ -212,16 +217,15 @@ def read(directory: Path, kind: str) -> tuple[Schema, dict[str, Any]]:
     if not ours or _text(body) != text:
         raise damaged(file, "is damaged: its checksum does not match")
     if body.get("kind") != kind:
-        hint = "a checkpoint: use Store.load" if kind == LIVE else "a store that lives on disk: use Store.open"
-        raise damaged(file, f"describes {hint}")
+        raise damaged(file, f"describes {_HINTS.get(str(body.get('kind')), 'an unknown kind of store')}")
     try:
         # A store that has no rows yet has no files to vouch for its spaces, hence the allowance.
         on_disk = sum(entry.stat().st_size for entry in directory.iterdir() if entry.is_file())
         if _elements(body["schema"]["spaces"]) > on_disk + (1 << 24):
             raise ValueError("its spaces are larger than its files")
         schema = _schema_from_json(body["schema"])
-        if schema.lanes * len(schema.observation_spaces) > on_disk:
-            raise ValueError("it has more lanes than its files")
+        if not schema.observation_spaces or list(schema.observation_spaces) != list(schema.action_spaces):
+            raise ValueError("its agents lack spaces")
     except (ValueError, KeyError, TypeError, IndexError, AssertionError, OverflowError) as error:
         raise damaged(file, f"does not describe a store ({error!r})") from None
     return schema, body

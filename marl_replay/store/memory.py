@@ -66,3 +66,10 @@ class Memory:
 
     def close(self) -> None:
         """Let go of any files."""
+
+
+class Quiet(Memory):
+    """For a store that will not fill the machine's memory, and so need not warn of its size."""
+
+    def announce(self, nbytes: int) -> None:
+        pass

@@ -364,7 +364,7 @@ def column_table(layout: Layout, stage: Stage, arrays: Mapping[str, Any]) -> np.
     table = np.zeros((len(layout.agents), 1 + max(map(len, layout.columns)), 5), np.int64)
     for agent, columns in enumerate(layout.columns):
         record = layout.records[agent]
-        header = addresses(record, agent) + (record.dtype.fields or {})["header"][1]
+        header = addresses(record, agent) + record.offset("header")
         table[agent, 0] = header, record.dtype.itemsize, rows.HEADER.itemsize, rows.UNUSED, 0
         for number, column in enumerate(columns, 1):
             stride = column.table.stored_dtype.itemsize

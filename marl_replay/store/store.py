@@ -7,12 +7,12 @@ from typing import Any, Self
 import numpy as np
 from gymnasium import spaces
 
-from marl_replay._util import names_in_words, size_in_words, whole_number
+from marl_replay._util import names_in_words, size_in_words
 from marl_replay.store import checkpoint, commit, disk, rows, snapshot
 from marl_replay.store.core import Core
-from marl_replay.store.environments import Kind, describe, state_space_of
+from marl_replay.store.environments import store_arguments
 from marl_replay.store.episodes import Episode, walk
-from marl_replay.store.layout import MASK, Schema, rows_per_lane
+from marl_replay.store.layout import MASK, make_schema
 from marl_replay.store.masks import settle_masks
 from marl_replay.store.memory import Memory
 from marl_replay.store.spaces import Agent, Tree
@@ -57,20 +57,8 @@ class Store(Views):
         path: PathLike | None = None,
         compress: bool = False,
     ) -> None:
-        for name, value in (("observation_spaces", observation_spaces), ("action_spaces", action_spaces)):
-            if not isinstance(value, Mapping):
-                raise ValueError(f"{name} must be a dict from agent to space, but is a {type(value).__name__}.")
-        lanes = whole_number("lanes", lanes, 1)
-        schema = Schema(
-            observation_spaces=dict(observation_spaces),
-            action_spaces=dict(action_spaces),
-            block=rows_per_lane(capacity, lanes),
-            lanes=lanes,
-            state_space=state_space,
-            extras=dict(extras or {}),
-            turn_based=bool(turn_based),
-            compress=bool(compress),
-        )
+        options: Any = {"state_space": state_space, "extras": extras, "turn_based": turn_based, "compress": compress}
+        schema = make_schema(observation_spaces, action_spaces, capacity, lanes=lanes, **options)
         self._core = Core(schema, Memory()) if path is None else disk.create(schema, path)
 
     @classmethod
@@ -81,11 +69,8 @@ class Store(Views):
 
         `state=True` takes the environment's `state_space`. `options` are those of `Store`.
         """
-        found = describe(env, agents)
-        if state and options.get("state_space") is None:
-            options["state_space"] = state_space_of(env, found.kind)
-        options = {"lanes": found.copies, "turn_based": found.kind is Kind.AEC, **options}
-        return cls(found.observation_spaces, found.action_spaces, capacity, **options)
+        seen, done, options = store_arguments(env, state, agents, options)
+        return cls(seen, done, capacity, **options)
 
     @classmethod
     def _around(cls, core: Core) -> Self:

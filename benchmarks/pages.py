@@ -1,0 +1,28 @@
+"""Writes measured figures into the docs."""
+
+import os
+import platform
+import re
+from pathlib import Path
+
+import psutil
+
+
+def hardware() -> str:
+    info = Path("/proc/cpuinfo")
+    text = info.read_text() if info.exists() else ""
+    model = re.search(r"model name\s*: (.*)", text)
+    virtual = " virtual" if "hypervisor" in text else ""
+    return (
+        f"{os.cpu_count()}{virtual} cores of {model[1] if model else platform.machine()}, "
+        f"{psutil.virtual_memory().total / 2**30:.0f} GiB, {platform.system()}, Python {platform.python_version()}"
+    )
+
+
+def replace_section(page: Path, name: str, text: str) -> None:
+    """Replace what stands between `<!-- name -->` and `<!-- /name -->`."""
+    before, start, rest = page.read_text().partition(f"<!-- {name} -->")
+    _, end, after = rest.partition(f"<!-- /{name} -->")
+    if not end:
+        raise ValueError(f"{page} has no section {name}.")
+    page.write_text(f"{before}{start}\n{text}\n{end}{after}")

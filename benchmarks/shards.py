@@ -1,0 +1,59 @@
+"""Steps per second into and out of a sharded store on a local Ray, beside a store in the same process."""
+
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+import marl_replay as mr
+from benchmarks.timing import Row, race
+from benchmarks.workload import BATCH, CHOICES, EPISODE, SEEN, Workload, fields
+from marl_replay import distributed
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
+from local_ray import local_cluster
+
+WORKLOAD, STEPS = Workload(3, 200_000), 50_000
+
+
+class Collector:
+    """Writes the same step over and over, so that no environment is timed."""
+
+    def __init__(self, store, step):
+        self.store, self.step = store, step
+
+    def write(self, steps):
+        for number in range(steps):
+            if number % EPISODE == 0:
+                self.store.begin(self.step[1])
+            self.store.add(*self.step)
+        getattr(self.store, "flush", lambda: None)()
+
+
+def rate(write, steps):
+    started = time.perf_counter()
+    write()
+    return steps / (time.perf_counter() - started) / 1000
+
+
+def shards():
+    with local_cluster(cpus=2):
+        import ray
+
+        spaces = dict.fromkeys(WORKLOAD.names, SEEN), dict.fromkeys(WORKLOAD.names, CHOICES)
+        local = Collector(mr.Store(*spaces, WORKLOAD.rows), WORKLOAD.step_dicts())
+        writes, samplers = {"in process": lambda: local.write(2 * STEPS)}, {"in process": mr.IndependentSampler(local.store)}
+        actor = ray.remote(num_cpus=0)(Collector)
+        for name, count in (("1 shard", 1), ("2 shards", 2)):
+            store = distributed.ShardedStore(*spaces, WORKLOAD.rows, collectors=2, shards=count)
+            collectors = [actor.remote(store.writer(i), WORKLOAD.step_dicts()) for i in range(2)]
+            writes[name] = lambda collectors=collectors: ray.get([c.write.remote(STEPS) for c in collectors])
+            samplers[name] = distributed.IndependentSampler(store)
+        rates = np.median([[rate(write, 2 * STEPS) for write in writes.values()] for _ in range(4)][1:], axis=0)
+        taken = dict(zip(writes, rates.tolist(), strict=True))
+        yield Row("Ray: steps in, 2 collectors", taken["2 shards"] / taken["in process"], "of the rate in process", measured=taken, unit="thousand a second")
+        for size in (BATCH, 16 * BATCH):
+            times = race({name: lambda s=s, n=size: fields(s.sample(n)) for name, s in samplers.items()}, seconds=0.1)
+            given = {name: size / micros * 1000 for name, micros in times.items()}
+            yield Row(f"Ray: steps out per agent, batches of {size}", given["2 shards"] / given["in process"], "of the rate in process", measured=given, unit="thousand a second")

@@ -1,0 +1,193 @@
+"""The handle of a sharded store."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self
+
+from gymnasium import spaces
+
+from marl_replay._util import number_between, whole_number
+from marl_replay.distributed.cluster import answers, running_ray
+from marl_replay.distributed.shard import Shard
+from marl_replay.distributed.writer import Writer
+from marl_replay.store import manifest
+from marl_replay.store.environments import store_arguments
+from marl_replay.store.layout import Layout, Schema, make_schema
+from marl_replay.store.spaces import Agent
+from marl_replay.store.store import PathLike
+
+_COUNTS = ("steps", "total_steps", "lost_steps", "repeated_chunks", "takeovers", "restarts")
+
+
+class ShardedStore:
+    """Stores in Ray actors. Collector `i` has its own lanes in shard `i % shards`. The handle can be pickled.
+
+    Args:
+        capacity: rows per agent in all, split equally among the collectors' lanes.
+        collectors, shards: how many of each. Every shard needs a collector.
+        lanes: lanes per collector, for one that steps several environments.
+        path: a new directory that all nodes can reach. A shard that dies restarts from what it kept there;
+            without a path it restarts empty.
+        checkpoint_every: seconds between a shard's checkpoints under `path`.
+        on_disk: keep the stores in mapped files under `path` instead, so that a restart loses next to nothing.
+        timeout: seconds after which a shard that does not answer counts as down.
+        actor_options: for Ray's `.options(...)`. By default shards are spread, and reserve no CPU.
+        store_options: `state_space`, `extras`, `turn_based` and `compress`, as for `Store`.
+    """
+
+    def __init__(
+        self,
+        observation_spaces: Mapping[Any, spaces.Space],
+        action_spaces: Mapping[Any, spaces.Space],
+        capacity: float,
+        *,
+        collectors: int,
+        shards: int = 1,
+        lanes: int = 1,
+        path: PathLike | None = None,
+        checkpoint_every: float = 300,
+        on_disk: bool = False,
+        timeout: float = 60,
+        actor_options: Mapping[str, Any] | None = None,
+        **store_options: Any,
+    ) -> None:
+        shards, lanes = whole_number("shards", shards, 1), whole_number("lanes", lanes, 1)
+        collectors = whole_number("collectors", collectors, shards)
+        schema = make_schema(observation_spaces, action_spaces, capacity, lanes=collectors * lanes, **store_options)
+        if on_disk and path is None:
+            raise ValueError("on_disk=True needs a path.")
+        plan = {"collectors": collectors, "shards": shards, "on_disk": bool(on_disk)}
+        self._start(schema, plan, path, None, checkpoint_every, timeout, actor_options)
+
+    @classmethod
+    def for_env(
+        cls, env: Any, capacity: float, *, state: bool = False, agents: Iterable[Agent] | None = None, **options: Any
+    ) -> Self:
+        """A sharded store for collectors that each step an environment like this one."""
+        seen, done, options = store_arguments(env, state, agents, options)
+        return cls(seen, done, capacity, **options)
+
+    @classmethod
+    def load(
+        cls,
+        directory: PathLike,
+        *,
+        path: PathLike | None = None,
+        checkpoint_every: float = 300,
+        timeout: float = 60,
+        actor_options: Mapping[str, Any] | None = None,
+    ) -> Self:
+        """Start a service from what `save` wrote, or from an earlier service's `path`.
+
+        `path` is where this one keeps its own checkpoints. It may be `directory`, and must be if that was `on_disk`.
+        """
+        source = Path(directory).absolute()
+        schema, body = manifest.read(source, manifest.SERVICE)
+        if body["plan"]["on_disk"] and (path is None or Path(path).absolute() != source):
+            raise ValueError(f"The stores in {directory} live on disk, so they go on there: pass path={str(directory)!r}.")
+        service = object.__new__(cls)
+        service._start(schema, body["plan"], path, source, checkpoint_every, timeout, actor_options)
+        return service
+
+    def _start(
+        self, schema: Schema, plan: dict[str, Any], path: Any, source: Path | None, every: float, timeout: float, options: Any
+    ) -> None:
+        ray = running_ray()
+        self._schema, self._plan = schema, plan
+        self.shards, self.collectors = plan["shards"], plan["collectors"]
+        self.timeout = number_between("timeout", timeout, 0, 1e9)
+        every = number_between("checkpoint_every", every, 0, float("inf"))
+        self._home = None if path is None else Path(path).absolute()
+        Layout(schema)  # Refuses a space here, not in every shard.
+        if self._home and self._home != source:
+            self._describe(self._home, plan, replacing=False)
+        actor = ray.remote(Shard).options(**{"num_cpus": 0, "scheduling_strategy": "SPREAD", "max_restarts": -1, **(options or {})})
+        self._shards = []
+        for number in range(self.shards):
+            seats, width = len(range(number, self.collectors, self.shards)), schema.lanes // self.collectors
+            home, seed_from = (place and place / f"shard-{number}" for place in (self._home, source))
+            own = replace(schema, lanes=seats * width)
+            self._shards.append(actor.remote(own, seats, home, plan["on_disk"], every, seed_from))
+        ray.get([shard.stats.remote() for shard in self._shards])
+
+    def _describe(self, directory: Path, plan: dict[str, Any], replacing: bool) -> None:
+        if directory.exists() and any(directory.iterdir()):
+            ours = replacing and manifest.kind_of(directory) == manifest.SERVICE
+            if not ours or manifest.read(directory, manifest.SERVICE)[1]["plan"] != plan:
+                raise FileExistsError(f"{directory} is not empty{' or a like service' * replacing}, so it was left alone.")
+        directory.mkdir(parents=True, exist_ok=True)
+        manifest.write(directory, manifest.SERVICE, Layout(self._schema), plan=plan)
+
+    @property
+    def agents(self) -> list[Any]:
+        return list(self._schema.observation_spaces)
+
+    @property
+    def capacity(self) -> int:
+        return self._schema.block * self._schema.lanes
+
+    def _seat(self, collector: int) -> tuple[Any, int]:
+        if whole_number("collector", collector, 0) >= self.collectors:
+            raise ValueError(f"collector must be from 0 to {self.collectors - 1}, but is {collector}.")
+        seat, shard = divmod(int(collector), self.shards)
+        return self._shards[shard], seat
+
+    def writer(self, collector: int, *, chunk: int = 128, in_flight: int = 4, keep: int = 64) -> Writer:
+        """The store that collector number `collector` records into.
+
+        Args:
+            chunk: calls per message. One is also sent at 8 MB, or by the first call a second after the last.
+            in_flight: the most messages that the shard has yet to store; beyond, the collector waits.
+            keep: rows per lane that stay in the collector, for `latest()` with history or delay.
+        """
+        sizes = whole_number("keep", keep, 2), whole_number("chunk", chunk, 1), whole_number("in_flight", in_flight, 1)
+        return Writer(self._schema, *self._seat(collector), self._schema.lanes // self.collectors, *sizes)
+
+    def release(self, collector: int) -> None:
+        """Truncate the open episodes of a collector that has died and gets no replacement."""
+        shard, seat = self._seat(collector)
+        running_ray().get(shard.claim.options(max_task_retries=-1).remote(seat))
+
+    def stats(self) -> dict[str, Any]:
+        """Counts over the shards that are up, each shard's own under "shards", and the others under "down".
+
+        "lost_steps" reached a shard, or were on their way, and are not in its store.
+        """
+        found = answers({number: shard.stats.remote() for number, shard in enumerate(self._shards)}, self.timeout)
+        return {
+            **{name: sum(shard[name] for shard in found.values()) for name in _COUNTS},
+            "down": [number for number in range(self.shards) if number not in found],
+            "shards": found,
+        }
+
+    def __len__(self) -> int:
+        return self.stats()["steps"]
+
+    @property
+    def total_steps(self) -> int:
+        return self.stats()["total_steps"]
+
+    def save(self, path: PathLike | None = None) -> None:
+        """Checkpoint every shard, each atomically, under a directory that all nodes can reach; by default `path`."""
+        target = self._home if path is None else Path(path).absolute()
+        if target is None:
+            raise ValueError("This service was made without a path, so save needs one.")
+        if target != self._home:
+            self._describe(target, {**self._plan, "on_disk": False}, replacing=True)
+        saves = [s.save.options(max_task_retries=-1).remote(target / f"shard-{n}") for n, s in enumerate(self._shards)]
+        running_ray().get(saves)
+
+    def close(self) -> None:
+        """End the shards. What they have not saved is gone."""
+        for shard in self._shards:
+            running_ray().kill(shard)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"ShardedStore({self.shards} shards, {self.collectors} collectors, capacity {self.capacity:,})"

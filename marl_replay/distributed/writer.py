@@ -1,0 +1,120 @@
+"""A collector's end of a sharded store."""
+
+import collections
+import time
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from marl_replay.distributed.cluster import running_ray
+from marl_replay.store import Store, rows
+from marl_replay.store.core import Core
+from marl_replay.store.layout import Schema
+from marl_replay.store.memory import Memory
+
+_MOST_BYTES = 8 << 20
+_MOST_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Checked calls of one collector, as the slots that a store commits."""
+
+    seat: int
+    """The collector's number within its shard."""
+    epoch: int
+    """Which of the collectors that have had this seat."""
+    number: int
+    """It counts the epoch's chunks, so that the shard sees a repeat or a gap."""
+    steps: int
+    """The epoch's steps, up to the end of this chunk."""
+    masks: dict[Any, Any]
+    slots: np.ndarray
+
+
+class _SendingCore(Core):
+    """Keeps a copy of each slot that it commits, and sends them in chunks."""
+
+    def __init__(self, schema: Schema, shard: Any, seat: int, chunk: int, in_flight: int) -> None:
+        super().__init__(schema, Memory())
+        self.shard, self.seat, self.chunk, self.in_flight = shard, seat, chunk, in_flight
+        self.epoch: int | None = None
+        self.number = self.steps = 0
+        self.waiting: list[bytes] = []
+        self.sent: collections.deque[Any] = collections.deque()
+        self.since, self.torn = time.monotonic(), False
+
+    def commit(self, slots: int = 1) -> None:
+        if self.epoch is None:
+            self.epoch = running_ray().get(self.shard.claim.options(max_task_retries=-1).remote(self.seat))
+        if self.torn:  # An interrupt may have cost a slot. Skip a number, so that the shard sees a gap.
+            self.waiting.clear()
+            self.number += 1
+        self.torn = True
+        try:
+            super().commit(slots)
+        except ValueError:
+            self.torn = False
+            raise
+        self.waiting.append(self.stage.slots[:slots].data.tobytes())
+        self.torn = False
+        large = len(self.waiting) * len(self.waiting[0]) >= _MOST_BYTES
+        if len(self.waiting) >= self.chunk or large or time.monotonic() - self.since > _MOST_SECONDS:
+            self.send()
+
+    def send(self) -> None:
+        if not self.waiting or self.torn or self.epoch is None:
+            return
+        self.settle(self.in_flight - 1)
+        slots = np.frombuffer(b"".join(self.waiting), np.uint8)
+        steps = int(self.cursors[:, 0, rows.STEPS_EVER].sum())
+        chunk = Chunk(self.seat, self.epoch, self.number, steps, self.layout.schema.info_masks, slots)
+        self.torn = True
+        self.sent.append(self.shard.write.options(max_task_retries=-1).remote(running_ray().put(chunk)))
+        self.waiting, self.number, self.since, self.torn = [], self.number + 1, time.monotonic(), False
+
+    def settle(self, most: int) -> None:
+        """Wait until at most so many chunks are on their way. This is what lets a slow shard slow a collector."""
+        ray = running_ray()
+        while len(self.sent) > most:
+            try:
+                ray.get(self.sent[0])
+            except ray.exceptions.RayTaskError as error:
+                self.memory.refusal = f"The shard has refused this writer: {error.cause}".rstrip(".")
+                raise error.cause from None
+            self.sent.popleft()
+
+
+class Writer(Store):
+    """What `ShardedStore.writer` returns: pass it to a collector, and there to `mr.record(env, store=writer)`.
+
+    It is a small store that also sends what it is given to its shard. So bad input is refused in the collector,
+    and an ordinary sampler's `latest()` on it tells what to act on. Its first write takes over the collector's
+    lanes, and truncates the episodes that an earlier writer left open.
+    """
+
+    _core: _SendingCore
+
+    def __init__(self, schema: Schema, shard: Any, seat: int, lanes: int, keep: int, chunk: int, in_flight: int) -> None:
+        self._arguments = schema, shard, seat, lanes, keep, chunk, in_flight
+        local = replace(schema, block=keep, lanes=lanes, compress=False)
+        self._core = _SendingCore(local, shard, seat, chunk, in_flight)
+
+    def flush(self) -> None:
+        """Send what is waiting, and return once the shard has stored it all."""
+        with self._core.lock:
+            self._core.send()
+            self._core.settle(0)
+
+    def close(self) -> None:
+        """Truncate the open episodes, and flush."""
+        if self._core.started and not self._core.memory.refusal:
+            for lane in range(self.lanes):
+                self.end(lane=lane)
+            self.flush()
+        self._core.memory.refusal = self._core.memory.refusal or "This writer was closed"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy is a new writer for the same lanes."""
+        return Writer, self._arguments

@@ -1,0 +1,250 @@
+"""Tests on a real two-node Ray cluster. test_distributed.py runs them."""
+
+import os
+import pickle
+import signal
+import time
+
+import numpy as np
+import pytest
+from scipy import stats
+
+import marl_replay as mr
+from envs import Counting
+from examples.local_ray import local_cluster
+from marl_replay import distributed
+from marl_replay.distributed.writer import Chunk
+from tests.compare import STEP_FIELDS, assert_same
+from tests.play import RandomPlay, live, numbers_store
+
+
+@pytest.fixture(scope="module", autouse=True)
+def ray():
+    with local_cluster(nodes=2, cpus=1):
+        import ray
+
+        assert [node["NodeManagerAddress"] for node in ray.nodes()] == ["127.0.0.1"] * 2
+        yield ray
+
+
+def sharded(like, capacity=1000, **options):
+    extras = {"state_space": like.state_space, "extras": like.extra_spaces, "turn_based": like.turn_based}
+    return distributed.ShardedStore(like.observation_spaces, like.action_spaces, capacity, **extras, **options)
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+def kill_shard(service, number):
+    pid = service.stats()["shards"][number]["pid"]
+    os.kill(pid, signal.SIGKILL)
+    return lambda: service.stats()["shards"].get(number, {"pid": pid})["pid"] != pid
+
+
+class Collector:
+    """Records a counting environment whose episodes are numbered from `first`, and logs its steps."""
+
+    def __init__(self, writer, first):
+        counting = Counting(agents=2, length=7, deaths={"agent_1": 3})
+        counting._episode = first
+        self.env, self.log = mr.record(counting, store=writer), set()
+        self.seen = self.env.reset()[0]
+
+    def run(self, steps, flush=True):
+        for _ in range(steps):
+            actions = {agent: int(self.seen[agent].sum()) % 4 for agent in self.env.agents}
+            after, rewards, *_ = self.env.step(actions)
+            self.log |= {(*self.seen[a], actions[a], rewards[a], *after[a]) for a in actions}
+            self.seen = after if self.env.agents else self.env.reset()[0]
+        if flush:
+            self.env.store.flush()
+        return self.log
+
+    def pid(self):
+        return os.getpid()
+
+
+def steps_of(batch):
+    columns = (batch.obs, batch.action[:, None], batch.reward[:, None], batch.next_obs)
+    return set(map(tuple, np.hstack(columns).tolist()))
+
+
+def start_collector(ray, service, number, first):
+    actor = ray.remote(num_cpus=0, scheduling_strategy="SPREAD")(Collector)
+    return actor.remote(service.writer(number, chunk=5), first)
+
+
+def test_sampled_steps_are_the_collectors_own_through_the_deaths_of_a_collector_and_a_shard(ray, tmp_path):
+    options = {"collectors": 2, "shards": 2, "path": tmp_path / "live", "checkpoint_every": 1e9}
+    with distributed.ShardedStore.for_env(Counting(agents=2), 10_000, **options) as service:
+        collectors = [start_collector(ray, service, i, 1000 * i) for i in range(2)]
+        logs = ray.get([collectors[0].run.remote(10), collectors[1].run.remote(31)])
+        sampler = distributed.AgentSampler(service, service.agents)
+        assert steps_of(sampler.all()) == logs[0] | logs[1]
+
+        # Collector 0 dies three steps into its second episode.
+        os.kill(ray.get(collectors[0].pid.remote()), signal.SIGKILL)
+        collectors[0] = start_collector(ray, service, 0, 5000)
+        logs[0] |= ray.get(collectors[0].run.remote(7))
+        batch = sampler.all()
+        assert steps_of(batch) == logs[0] | logs[1]
+        assert batch.truncated[(batch.obs[:, 1:] == [2, 2]).all(1)].tolist() == [True, True]
+        assert service.stats()["takeovers"] == 1
+
+        # Shard 1 dies 9 steps after its checkpoint, while its collector goes on.
+        service.save()
+        ray.get(collectors[1].run.remote(9))
+        restarted = kill_shard(service, 1)
+        running = collectors[1].run.remote(30)
+        assert steps_of(sampler.sample(200)) & logs[0]
+        logs[1] = ray.get(running)
+        wait_for(restarted)
+        kept = {step for step in logs[1] if not 31 <= 7 * (step[1] - 1001) + step[2] < 42}
+        assert steps_of(sampler.all()) == logs[0] | kept
+        facts = service.stats()
+        assert (facts["lost_steps"], facts["restarts"], facts["total_steps"]) == (11, 1, 17 + 70 - 11)
+
+        service.save(tmp_path / "saved")
+    with distributed.ShardedStore.load(tmp_path / "saved") as loaded:
+        assert steps_of(distributed.AgentSampler(loaded, loaded.agents).all()) == logs[0] | kept
+        assert loaded.stats()["lost_steps"] == 11
+
+
+def test_a_shard_on_disk_loses_nothing_and_goes_on_with_the_open_episode(tmp_path):
+    with sharded(numbers_store(), collectors=1, path=tmp_path / "live", on_disk=True) as service:
+        writer = live(service.writer(0), [1, 2, 3])
+        writer.flush()
+        sampler = distributed.AgentSampler(service, priority=mr.Priority(alpha=1, beta=1))
+        old = sampler.all().index
+
+        restarted = kill_shard(service, 0)
+        writer.add({"a": 0}, {"a": 4}, {"a": 0}, {}, {})
+        writer.flush()
+        wait_for(restarted)
+
+        assert sampler.all().next_obs.tolist() == [2, 3, 4]
+        assert service.stats()["lost_steps"] == 0
+        sampler.update_priorities(old, [50, 70])
+        assert (sampler.sample(50).weight == 1).all()
+
+
+@pytest.fixture(scope="module")
+def unequal():
+    """Steps 0 to 1 in one shard, and 10 to 17 in the other."""
+    with sharded(numbers_store(["a", "b"]), collectors=2, shards=2) as service:
+        live(service.writer(0), [0, 1, 2], ends="truncated").flush()
+        writer = service.writer(1)
+        live(live(writer, [10, 11, 12, 13, 14], ends="terminated"), [14, 15, 16, 17, 18], ends="terminated").flush()
+        yield service
+
+
+def test_unequal_shards_are_drawn_as_one_store_would_be(unequal):
+    batch = distributed.IndependentSampler(unequal, seed=0).sample(5000)
+    episodes = distributed.JointSampler(unequal, seed=0).sample_episodes(900)
+
+    for drawn, kinds in ((batch.obs[0], 10), (batch.obs[1], 10), (batch.obs[0, :500], 10), (episodes.obs[0, :, 0], 3)):
+        counts = np.unique(drawn, return_counts=True)[1]
+        assert len(counts) == kinds and stats.chisquare(counts).pvalue > 1e-3
+    assert (episodes.valid.sum(1) == np.where(episodes.obs[0, :, 0] == 0, 2, 4)).all()
+
+
+def test_priorities_and_weights_span_the_shards_and_resume(unequal):
+    sampler = distributed.AgentSampler(unequal, "b", priority=mr.Priority(alpha=1, beta=0.5, epsilon=0), seed=0, device="cpu")
+    every = sampler.all()
+    sampler.update_priorities(every.index, 20 - every.obs)
+    with pytest.raises(ValueError, match="NaN"):
+        sampler.update_priorities(every.index, every.obs / every.obs)
+    twin = pickle.loads(pickle.dumps(sampler))
+
+    with sampler.prefetch(6000, depth=1) as batches:
+        batch = next(batches)
+
+    seen, counts = np.unique(batch.obs, return_counts=True)
+    assert stats.chisquare(counts, (20.0 - seen) / (20.0 - seen).sum(dtype=float) * np.float64(6000)).pvalue > 1e-3
+    assert np.allclose(batch.weight, ((20 - batch.obs) / 3) ** -0.5)
+    assert twin.sample(6000).index.tolist() == batch.index.tolist()
+
+
+def test_a_new_step_enters_with_the_highest_priority_of_any_shard():
+    with sharded(numbers_store(), collectors=2, shards=2) as service:
+        live(service.writer(0), [0, 1]).flush()
+        sampler = distributed.AgentSampler(service, priority=mr.Priority(alpha=1, beta=1))
+        sampler.update_priorities(sampler.all().index, [9])
+        len(sampler)
+        live(service.writer(1), [5, 6]).flush()
+
+        batch = sampler.sample(100)
+
+        assert set(batch.obs) == {0, 5} and np.allclose(batch.weight, 1)
+
+
+@pytest.mark.parametrize("turn_based", [False, True])
+def test_every_field_is_what_a_local_sampler_gives(turn_based):
+    kinds = [("image", "discrete"), ("nested", "shifted"), ("image", "box")]
+    play = RandomPlay(3, kinds, masks="infos", state=True, extras=True, capacity=60, lanes=2, turn_based=turn_based)
+    with sharded(play.store, 120, collectors=2, shards=2, lanes=2, compress=True) as service:
+        play.log = writer = service.writer(1, chunk=7)
+        writer.open = type("Open", (), {"__contains__": lambda _, key: writer._alive(key[0])[writer.agents.index(key[1])]})()
+        play.run(150)
+        writer.flush()
+        options = {"history": 2, "n_step": 2, "delay": 1, "prev_action": True}
+
+        for kind in ["IndependentSampler"] + ["JointSampler"] * (not turn_based):
+            remote = getattr(distributed, kind)(service, **options)
+            for batch in (remote.sample(8), remote.sample_sequences(4, 3), remote.sample_episodes(3)):
+                for agent in play.agents:
+                    local = mr.JointSampler(play.store, **options) if kind == "JointSampler" else mr.AgentSampler(play.store, agent, **options)
+                    every = local.all()[agent]
+                    rows = np.nonzero((batch[agent].index // 2 // 1024)[:, None] == every.index)[1]
+                    for name in STEP_FIELDS:
+                        got, wanted = getattr(batch[agent], name), getattr(every, name)
+                        if wanted is not None:
+                            wanted = mr.store.spaces.map_tree(lambda x: x[rows], wanted)  # noqa: B023
+                            got = got if batch.valid is None else mr.store.spaces.map_tree(lambda x: x[:, 0], got)
+                        assert_same(name, got, wanted)
+
+
+def test_a_chunk_sent_twice_is_stored_once_and_a_gap_joins_nothing(ray):
+    with sharded(numbers_store(), collectors=1) as service:
+        writer, shard, chunks = service.writer(0), service._shards[0], []
+        core = writer._core
+        core.chunk, core.send = 10**6, lambda: None
+        for calls in ([1, 2], [3], [4], [10, 11]):
+            live(writer, calls) if len(calls) > 1 else writer.add({"a": 0}, {"a": calls[0]}, {"a": 0}, {}, {})
+            slots = np.frombuffer(b"".join(core.waiting), np.uint8)
+            chunks.append(Chunk(0, core.epoch, len(chunks), writer.total_steps, {}, slots))
+            core.waiting.clear()
+
+        ray.get([shard.write.remote(chunks[number]) for number in (0, 0, 2, 3)])
+
+        batch, facts = distributed.AgentSampler(service).all(), service.stats()
+        assert (batch.obs.tolist(), batch.next_obs.tolist(), batch.truncated.tolist()) == ([1, 10], [2, 11], [True, False])
+        assert (facts["repeated_chunks"], facts["lost_steps"]) == (1, 2)
+
+        live(service.writer(0), [20, 21]).flush()
+        with pytest.raises(RuntimeError, match="taken over"):
+            ray.get(shard.write.remote(chunks[1]))
+
+
+def test_a_stalled_shard_holds_its_collector_back(ray):
+    import threading
+
+    with sharded(numbers_store(), collectors=1) as service:
+        writer, pid = service.writer(0, chunk=2, in_flight=3), service.stats()["shards"][0]["pid"]
+        writer.begin({"a": 0})
+        writer.flush()
+        thread = threading.Thread(target=live, args=(writer, list(range(100))))
+        os.kill(pid, signal.SIGSTOP)
+        try:
+            thread.start()
+            thread.join(2)
+            assert thread.is_alive() and writer.total_steps <= 2 * (3 + 1)
+        finally:
+            os.kill(pid, signal.SIGCONT)
+        thread.join()
+        writer.close()
+        assert len(service) == 99
