@@ -99,7 +99,10 @@ def priorities():
 
     contenders = {OURS: ours, "Flashbax": functools.partial(peers.Flashbax(datas, True).sample_and_update, errors[0])}
     for kind in (peers.Cpprb, peers.TorchRL, peers.Tianshou):
-        contenders[kind.name] = each([kind(data, True) for data in datas], "sample_and_update", errors[0])
+        try:
+            contenders[kind.name] = each([kind(data, True) for data in datas], "sample_and_update", errors[0])
+        except RuntimeError as error:  # TorchRL's sum tree is compiled against one version of torch.
+            print(f"{kind.name} is left out: {error}")
     times = race(checked(contenders, 3 * BATCH))
     yield against_peers("Prioritised sample and update, 3 agents", {}, 5, times=times)
     yield against_peers("Prioritised sample and update, of cpprb", {}, 4, ("cpprb",), times)

@@ -39,6 +39,8 @@ class Args:
     """Agents with equal spaces share one network."""
     cnn: bool = False
     """Observations are images: show them grey at 84x84 to a small convolutional network."""
+    dueling: bool = False
+    """Split each value into the state's and the action's part, which helps where actions differ little."""
     history: int = 1
     n_step: int = 3
     prioritized: bool = False
@@ -69,13 +71,22 @@ def make_env(args: Args) -> pettingzoo.ParallelEnv:
     return supersuit.resize_v1(supersuit.color_reduction_v0(env, mode="full"), 84, 84) if args.cnn else env
 
 
+class Dueling(nn.Linear):
+    def forward(self, features: torch.Tensor) -> torch.Tensor:
+        outputs = super().forward(features)
+        value, advantages = outputs[:, :1], outputs[:, 1:]
+        # The state's value is by far the larger part, so it gets the larger scale.
+        return 4 * value + (advantages - advantages.mean(-1, keepdim=True)) / 2
+
+
 def make_network(args: Args, seen: spaces.Space, actions: int) -> nn.Module:
     body, size = [], args.history * spaces.flatdim(seen)
     if args.cnn:
         body = [nn.Conv2d(args.history, 16, 8, 4), nn.ReLU(), nn.Conv2d(16, 32, 4, 2), nn.ReLU()]
         size = 32 * 9 * 9
     hidden = [nn.Linear(size, args.hidden), nn.ReLU(), nn.Linear(args.hidden, args.hidden), nn.ReLU()]
-    return nn.Sequential(*body, nn.Flatten(), *hidden, nn.Linear(args.hidden, actions)).to(args.device)
+    head = Dueling(args.hidden, 1 + actions) if args.dueling else nn.Linear(args.hidden, actions)
+    return nn.Sequential(*body, nn.Flatten(), *hidden, head).to(args.device)
 
 
 class Learner:

@@ -48,18 +48,18 @@ def local_cluster(nodes: int = 1, cpus: int = 4) -> Iterator[None]:
     if "ray" in sys.modules and any(os.environ.get(name) != value for name, value in _SETTINGS.items()):
         raise RuntimeError("Ray reads its settings when it is imported, so enter local_cluster first.")
     isolate(sys.orig_argv[1:])
-    home = os.environ.get("HOME", "")
     with tempfile.TemporaryDirectory(prefix="ray", dir="/tmp", ignore_cleanup_errors=True) as folder:
         # A head node that finds this file does not ask the metadata services.
         Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
-        os.environ["HOME"] = folder
+        before = dict(os.environ)
+        os.environ.update(HOME=folder, RAY_TMPDIR=folder)
         import ray
         from ray.cluster_utils import Cluster
 
         node = {"node_ip_address": "127.0.0.1", "num_cpus": cpus, "num_gpus": 0, "object_store_memory": 300 << 20}
         cluster = Cluster()
         try:
-            cluster.add_node(include_dashboard=False, temp_dir=folder, resources={"TPU": 0}, **node)
+            cluster.add_node(include_dashboard=False, resources={"TPU": 0}, **node)
             for _ in range(nodes - 1):
                 cluster.add_node(resources={"TPU": 0}, **node)
             ray.init(address=cluster.address, logging_level="error")
@@ -67,7 +67,8 @@ def local_cluster(nodes: int = 1, cpus: int = 4) -> Iterator[None]:
         finally:
             ray.shutdown()
             cluster.shutdown()
-            os.environ["HOME"] = home
+            os.environ.clear()
+            os.environ.update(before)
 
 
 if __name__ == "__main__":

@@ -82,6 +82,7 @@ class RandomPlay:
             **options,
         )
         self.log = Log(self.store)
+        self.others = []
 
     def value(self, space):
         if isinstance(space, spaces.Dict):
@@ -95,7 +96,7 @@ class RandomPlay:
         return (self.random.integers(0, sizes, space.shape) + getattr(space, "start", 0)).astype(space.dtype)
 
     def both(self, method, *args, **options):
-        for target in (self.store, self.log):
+        for target in (self.store, self.log, *self.others):
             getattr(target, method)(*args, **options)
 
     def some(self, agents, chance):

@@ -95,9 +95,9 @@ def space_from_json(data: dict[str, Any]) -> spaces.Space:
 
 
 def _elements(data: Any) -> float:
-    """How many numbers the Box spaces within some JSON hold, which is what building them allocates."""
-    if isinstance(data, dict) and data.get("type") == "Box":
-        return float(np.prod(np.abs(np.array(data["shape"], np.float64))))
+    """How many numbers the spaces within some JSON hold without spelling them out."""
+    if isinstance(data, dict) and data.get("type") in ("Box", "MultiBinary"):
+        return float(np.prod(np.abs(np.array(data.get("shape", data.get("n")), np.float64))))
     parts = data.values() if isinstance(data, dict) else data if isinstance(data, list) else ()
     return sum(map(_elements, parts))
 

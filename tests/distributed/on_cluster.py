@@ -3,6 +3,7 @@
 import os
 import pickle
 import signal
+import threading
 import time
 
 import numpy as np
@@ -16,6 +17,7 @@ from marl_replay import distributed
 from marl_replay.distributed.writer import Chunk
 from tests.compare import STEP_FIELDS, assert_same
 from tests.play import RandomPlay, live, numbers_store
+from tests.reference import tree
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -187,8 +189,7 @@ def test_every_field_is_what_a_local_sampler_gives(turn_based):
     kinds = [("image", "discrete"), ("nested", "shifted"), ("image", "box")]
     play = RandomPlay(3, kinds, masks="infos", state=True, extras=True, capacity=60, lanes=2, turn_based=turn_based)
     with sharded(play.store, 120, collectors=2, shards=2, lanes=2, compress=True) as service:
-        play.log = writer = service.writer(1, chunk=7)
-        writer.open = type("Open", (), {"__contains__": lambda _, key: writer._alive(key[0])[writer.agents.index(key[1])]})()
+        play.others.append(writer := service.writer(1, chunk=7))
         play.run(150)
         writer.flush()
         options = {"history": 2, "n_step": 2, "delay": 1, "prev_action": True}
@@ -203,8 +204,8 @@ def test_every_field_is_what_a_local_sampler_gives(turn_based):
                     for name in STEP_FIELDS:
                         got, wanted = getattr(batch[agent], name), getattr(every, name)
                         if wanted is not None:
-                            wanted = mr.store.spaces.map_tree(lambda x: x[rows], wanted)  # noqa: B023
-                            got = got if batch.valid is None else mr.store.spaces.map_tree(lambda x: x[:, 0], got)
+                            wanted = tree(lambda x: x[rows], wanted)  # noqa: B023
+                            got = got if batch.valid is None else tree(lambda x: x[:, 0], got)
                         assert_same(name, got, wanted)
 
 
@@ -231,8 +232,6 @@ def test_a_chunk_sent_twice_is_stored_once_and_a_gap_joins_nothing(ray):
 
 
 def test_a_stalled_shard_holds_its_collector_back(ray):
-    import threading
-
     with sharded(numbers_store(), collectors=1) as service:
         writer, pid = service.writer(0, chunk=2, in_flight=3), service.stats()["shards"][0]["pid"]
         writer.begin({"a": 0})
