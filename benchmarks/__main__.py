@@ -87,7 +87,9 @@ def main() -> None:
     rows = [Row(**row) for part in parts if part.exists() for row in json.loads(part.read_text())]
     versions = {name: importlib.metadata.version(name) for name in LIBRARIES}
     results = [{**dataclasses.asdict(row), "met": row.met} for row in rows]
-    (ROOT / "runs/bench.json").write_text(json.dumps({"hardware": hardware(), "versions": versions, "results": results}, indent=1))
+    (ROOT / "runs/bench.json").write_text(
+        json.dumps({"hardware": hardware(), "versions": versions, "results": results}, indent=1)
+    )
     print("Wrote runs/bench.json.")
     if args.docs:
         write_docs(rows, versions)

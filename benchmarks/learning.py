@@ -44,7 +44,9 @@ def between(low, high=np.inf):
 TASKS = {
     "train": Task("IDQN, simple_spread (make train)", "idqn.py", "3 s.e. above both", clearly_above("random", "idle")),
     "spread": Task("IDQN, simple_spread", "idqn.py --share --steps 240000", "-17 or better", between(-17)),
-    "listener": Task("IDQN, speaker_listener", "idqn.py --env mpe/simple_speaker_listener-v4", "-14 or better", between(-14)),
+    "listener": Task(
+        "IDQN, speaker_listener", "idqn.py --env mpe/simple_speaker_listener-v4", "-14 or better", between(-14)
+    ),
     "zombies": Task(
         "IDQN, knights_archers_zombies",
         f"idqn.py {KAZ} --share --steps 160000 --n-step 10 --gamma 0.97 --learning-rate 1e-3 --tau 0.05",
@@ -58,7 +60,9 @@ TASKS = {
     "her": Task("Bit flipping, hindsight", "her.py", "0.9 or more", between(0.9)),
     "no-her": Task("Bit flipping, no hindsight", "her.py --no-hindsight", "0.1 or less", between(0, 0.1)),
     "sac": Task("Late Pendulum, augmented", "delayed_sac.py", "-300 or better", between(-300)),
-    "late-sac": Task("Late Pendulum, late obs alone", "delayed_sac.py --no-augmented", "-500 or worse", between(-np.inf, -500)),
+    "late-sac": Task(
+        "Late Pendulum, late obs alone", "delayed_sac.py --no-augmented", "-500 or worse", between(-np.inf, -500)
+    ),
     "self-play": Task("Tic-tac-toe self-play", "self_play.py", "0.85 or more", between(0.85)),
 }
 
@@ -80,7 +84,10 @@ def row(task: Task, folders: list[Path]) -> str:
     minutes = max(json.loads((folder / "run.json").read_text())["seconds"] for folder in folders) / 60
     greedy = np.array([result["greedy"] for result in results])
     digits = 0 if abs(greedy[0, 0]) > 100 else 1 if abs(greedy[0, 0]) > 5 else 2
-    means = [f"{np.mean([r[name][0] for r in results]):.{digits}f}" if name in results[0] else "" for name in ("random", "idle")]
+    means = [
+        f"{np.mean([r[name][0] for r in results]):.{digits}f}" if name in results[0] else ""
+        for name in ("random", "idle")
+    ]
     met = sum(bool(task.holds(result)) for result in results)
     cells = [
         task.title,
@@ -97,7 +104,9 @@ def row(task: Task, folders: list[Path]) -> str:
 def draw(axes, task: Task, folders: list[Path]) -> None:
     for seed, folder in zip(SEEDS, folders, strict=True):
         curve = np.loadtxt(folder / "curve.csv", delimiter=",", skiprows=1)
-        axes.plot(*np.transpose([chunk.mean(0) for chunk in np.array_split(curve, min(len(curve), 30))]), label=f"seed {seed}")
+        axes.plot(
+            *np.transpose([chunk.mean(0) for chunk in np.array_split(curve, min(len(curve), 30))]), label=f"seed {seed}"
+        )
     result = json.loads((folders[0] / "result.json").read_text())
     for name, style in (("random", ":"), ("idle", "--")):
         if name in result:

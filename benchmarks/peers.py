@@ -130,7 +130,13 @@ class Tianshou:
         self.nbytes = sum(array.nbytes for array in data.values()) + done.nbytes * (2 + self.joint)
 
     def _fields(self, batch):
-        return batch.obs, batch.act, batch.rew, batch.obs_next, batch.info.terminated if self.joint else batch.terminated
+        return (
+            batch.obs,
+            batch.act,
+            batch.rew,
+            batch.obs_next,
+            batch.info.terminated if self.joint else batch.terminated,
+        )
 
     def sample(self):
         return self._fields(self.buffer.sample(BATCH)[0])
@@ -176,7 +182,9 @@ class Flashbax:
             return [buffer.set_priorities(state, index, errors) for state, index in zip(states, indices, strict=True)]
 
         self._sample, self._draw, self._update = sample, jax.jit(draw), update
-        self._add = jax.jit(lambda state, step: buffer.add(state, jax.tree.map(lambda x: x[None], step)), donate_argnums=0)
+        self._add = jax.jit(
+            lambda state, step: buffer.add(state, jax.tree.map(lambda x: x[None], step)), donate_argnums=0
+        )
 
     def sample(self):
         self.key, batch = self._sample(self.states, self.key)
@@ -196,7 +204,9 @@ def flashbax_slices(data, count, length):
     """Its trajectory buffer. Sequences run across episode ends, and the caller masks them by the flags."""
     buffer = flashbax.make_trajectory_buffer(1, count, length, 1, length, max_length_time_axis=len(data["obs"]))
     items = tuple(data[key][None] for key in NAMES)
-    state = jax.jit(buffer.add, donate_argnums=0)(buffer.init(tuple(jnp.asarray(array[0, 0]) for array in items)), items)
+    state = jax.jit(buffer.add, donate_argnums=0)(
+        buffer.init(tuple(jnp.asarray(array[0, 0]) for array in items)), items
+    )
     keys = [jax.random.key(0)]
 
     @jax.jit

@@ -71,7 +71,9 @@ def independent():
             sizes = {name: sum(b.nbytes for b in own) / (agents * workload.rows) for name, own in buffers.items()}
             per_row = store.nbytes / (agents * store.capacity)
             sizes = {OURS: store.nbytes / (agents * len(store)), **sizes}
-            yield Row("Memory per agent and step", per_row - 84, "bytes a row beyond the data", None, 16, sizes, "bytes")
+            yield Row(
+                "Memory per agent and step", per_row - 84, "bytes a row beyond the data", None, 16, sizes, "bytes"
+            )
         del datas, contenders, buffers
 
 
@@ -90,7 +92,7 @@ def joint():
 
 def priorities():
     sampler = mr.IndependentSampler(full_store(MAIN), priority=mr.Priority())
-    errors, datas = np.random.rand(3, BATCH).astype(np.float32), [MAIN.transitions(agent) for agent in range(3)]
+    errors, datas = (np.random.rand(3, BATCH).astype(np.float32), [MAIN.transitions(agent) for agent in range(3)])
 
     def ours():
         batch = sampler.sample(BATCH)
@@ -127,14 +129,18 @@ def options():
         return lambda: fields(sampler.sample(BATCH))
 
     store = full_store(MAIN)
-    yield against_own("History 4, 3-step returns", {"both": sample(store, history=4, n_step=3), "plain": sample(store)}, 2.5)
+    yield against_own(
+        "History 4, 3-step returns", {"both": sample(store, history=4, n_step=3), "plain": sample(store)}, 2.5
+    )
     times = race({"tensors": sample(store, device="cpu"), "arrays": sample(store)}, rounds=41)
     yield Row('`device="cpu"`', times["tensors"] - times["arrays"], "µs more than NumPy", at_most=15, measured=times)
     larger = Workload(3, 10 * MAIN.rows).store()
     yield against_own("10 times the rows", {"10M rows": sample(larger), "1M rows": sample(store)}, 1.5)
     del larger
     sparse = MAIN.store(rare=True)
-    samplers = {name: sample(sparse, mr.AgentSampler, agent) for name, agent in (("rare", "agent_2"), ("always", "agent_0"))}
+    samplers = {
+        name: sample(sparse, mr.AgentSampler, agent) for name, agent in (("rare", "agent_2"), ("always", "agent_0"))
+    }
     yield against_own("An agent alive in 1 row of 1,000", samplers, 3)
 
     samples, adds = {}, {}
@@ -148,8 +154,13 @@ def options():
 
     alone = full_store(Workload(1, MAIN.rows))
     DelayedBuffer.from_store(alone, None, 10).sample(BATCH)
-    sizes = {"recording": alone.nbytes / 1e6, "DelayedBuffer": DelayedBuffer(10, 18, 5, "cpu", len(alone)).store.nbytes / 1e6}
-    yield Row("A 10-step delay", sizes["DelayedBuffer"] / sizes["recording"], "times less memory", measured=sizes, unit="MB")
+    sizes = {
+        "recording": alone.nbytes / 1e6,
+        "DelayedBuffer": DelayedBuffer(10, 18, 5, "cpu", len(alone)).store.nbytes / 1e6,
+    }
+    yield Row(
+        "A 10-step delay", sizes["DelayedBuffer"] / sizes["recording"], "times less memory", measured=sizes, unit="MB"
+    )
 
 
 def pistonball(**options) -> mr.Store:
@@ -199,7 +210,9 @@ def pixels():
 
     contenders = {OURS: work["plain"], "a plain copy": output.copy, "a copy from the store": from_store}
     yield against_own("84x84 frames, history 4, 32 draws", contenders, 1.3)
-    yield Row("`compress=True`: memory", resident["plain"] / resident["compressed"], "times less", 10, None, resident, "MB")
+    yield Row(
+        "`compress=True`: memory", resident["plain"] / resident["compressed"], "times less", 10, None, resident, "MB"
+    )
     yield against_own("`compress=True`: 32 draws, history 4", work, 10)
     yield prefetching(samplers["plain"], "uncompressed")
     yield prefetching(samplers["compressed"], "compressed")

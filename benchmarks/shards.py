@@ -43,7 +43,10 @@ def shards():
 
         spaces = dict.fromkeys(WORKLOAD.names, SEEN), dict.fromkeys(WORKLOAD.names, CHOICES)
         local = Collector(mr.Store(*spaces, WORKLOAD.rows), WORKLOAD.step_dicts())
-        writes, samplers = {"in process": lambda: local.write(2 * STEPS)}, {"in process": mr.IndependentSampler(local.store)}
+        writes, samplers = (
+            {"in process": lambda: local.write(2 * STEPS)},
+            {"in process": mr.IndependentSampler(local.store)},
+        )
         actor = ray.remote(num_cpus=0)(Collector)
         for name, count in (("1 shard", 1), ("2 shards", 2)):
             store = distributed.ShardedStore(*spaces, WORKLOAD.rows, collectors=2, shards=count)
@@ -52,8 +55,20 @@ def shards():
             samplers[name] = distributed.IndependentSampler(store)
         rates = np.median([[rate(write, 2 * STEPS) for write in writes.values()] for _ in range(4)][1:], axis=0)
         taken = dict(zip(writes, rates.tolist(), strict=True))
-        yield Row("Ray: steps in, 2 collectors", taken["2 shards"] / taken["in process"], "of the rate in process", measured=taken, unit="thousand a second")
+        yield Row(
+            "Ray: steps in, 2 collectors",
+            taken["2 shards"] / taken["in process"],
+            "of the rate in process",
+            measured=taken,
+            unit="thousand a second",
+        )
         for size in (BATCH, 16 * BATCH):
             times = race({name: lambda s=s, n=size: fields(s.sample(n)) for name, s in samplers.items()}, seconds=0.1)
             given = {name: size / micros * 1000 for name, micros in times.items()}
-            yield Row(f"Ray: steps out per agent, batches of {size}", given["2 shards"] / given["in process"], "of the rate in process", measured=given, unit="thousand a second")
+            yield Row(
+                f"Ray: steps out per agent, batches of {size}",
+                given["2 shards"] / given["in process"],
+                "of the rate in process",
+                measured=given,
+                unit="thousand a second",
+            )

@@ -50,13 +50,30 @@ class Row:
         return None if self.at_most is None else bool(self.value <= self.at_most)
 
     def cells(self) -> list[str]:
-        target = f"≥ {self.at_least:g}" if self.at_least is not None else "" if self.at_most is None else f"≤ {self.at_most:g}"
-        figures = ", ".join(f"{name} {value:,.{0 if value >= 100 else 1 if value >= 1 else 2}f}" for name, value in self.measured.items())
+        target = (
+            f"≥ {self.at_least:g}"
+            if self.at_least is not None
+            else ""
+            if self.at_most is None
+            else f"≤ {self.at_most:g}"
+        )
+        figures = ", ".join(
+            f"{name} {value:,.{0 if value >= 100 else 1 if value >= 1 else 2}f}"
+            for name, value in self.measured.items()
+        )
         verdict = {True: "yes", False: "**no**", None: ""}[self.met]
-        return [self.work, f"**{self.value:,.{0 if self.value >= 100 else 1 if self.value >= 10 else 2}f}** {self.meaning}", target, verdict, f"{figures} {self.unit}" if figures else ""]
+        return [
+            self.work,
+            f"**{self.value:,.{0 if self.value >= 100 else 1 if self.value >= 10 else 2}f}** {self.meaning}",
+            target,
+            verdict,
+            f"{figures} {self.unit}" if figures else "",
+        ]
 
 
-def against_peers(work: str, contenders: dict, at_least: float, among: tuple[str, ...] | None = None, times=None) -> Row:
+def against_peers(
+    work: str, contenders: dict, at_least: float, among: tuple[str, ...] | None = None, times=None
+) -> Row:
     """How many times as fast we are as the fastest peer. A contender named "floor" is no peer."""
     times = times or race(contenders)
     peer = min(among or times.keys() - {OURS, "floor"}, key=times.get)

@@ -43,7 +43,7 @@ def add():
 
     names, flags = Workload(3, 0).names, np.zeros((64, 3), bool)
     store = mr.Store(dict.fromkeys(names, SEEN), dict.fromkeys(names, CHOICES), 1_000_000, lanes=64)
-    obs, action, reward = np.ones((64, 3, 18), np.float32), np.ones((64, 3), np.int64), np.ones((64, 3), np.float32)
+    obs, action, reward = (np.ones((64, 3, 18), np.float32), np.ones((64, 3), np.int64), np.ones((64, 3), np.float32))
     store.begin_batch(obs)
     sb3 = peers.StableBaselines(Workload(192, 1_000_000 // 64).transitions())
     slots = [array.reshape(192, *array.shape[2:]) for array in (obs, action, reward, obs, flags)]
@@ -73,8 +73,12 @@ def recording():
             started = time.perf_counter()
             env.step(actions)
             outside.append(time.perf_counter() - started)
-    own, total = (np.median(np.reshape(times, (200, -1)).mean(1)) * 1e6 for times in (np.subtract(outside, inside), inside))
-    yield Row("Recording a `simple_spread` step", 100 * own / total, "% more time", None, 3, {"recorder": own, "step": total})
+    own, total = (
+        np.median(np.reshape(times, (200, -1)).mean(1)) * 1e6 for times in (np.subtract(outside, inside), inside)
+    )
+    yield Row(
+        "Recording a `simple_spread` step", 100 * own / total, "% more time", None, 3, {"recorder": own, "step": total}
+    )
 
 
 def saving():

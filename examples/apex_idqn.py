@@ -157,7 +157,10 @@ def train(args: Args) -> None:
             bar.update(min(step, args.steps) - bar.n)
     print(f"{updates} updates in {time.perf_counter() - started:.0f} s; {store.stats()['lost_steps']} steps lost.")
 
-    seeds, policies = range(1_000_000, 1_000_000 + args.eval_episodes), {"greedy": (q, 0), "random": (q, 1), "idle": (None, 0)}
+    seeds, policies = (
+        range(1_000_000, 1_000_000 + args.eval_episodes),
+        {"greedy": (q, 0), "random": (q, 1), "idle": (None, 0)},
+    )
     results = {name: np.array([play(env, *policy, seed) for seed in seeds]) for name, policy in policies.items()}
     report(args.out or Path("runs") / f"apex-{args.env.replace('/', '-')}-{args.seed}", curve, results)
 

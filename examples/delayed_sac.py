@@ -105,7 +105,9 @@ def main(args: Args) -> None:
     sampler = mr.AgentSampler(recorder.store, delay=args.delay, gamma=args.gamma, seed=args.seed, device="cpu")
     actor, critics = Actor(args), Critics(args.hidden)
     target = copy.deepcopy(critics)
-    for_actor, for_critics = (torch.optim.Adam(n.parameters(), args.learning_rate, fused=True) for n in (actor, critics))
+    for_actor, for_critics = (
+        torch.optim.Adam(n.parameters(), args.learning_rate, fused=True) for n in (actor, critics)
+    )
 
     curve, total = [], 0.0
     observation, _ = env.reset(seed=args.seed)
@@ -130,7 +132,9 @@ def main(args: Args) -> None:
         for_critics.step()
         action, surprise = actor(batch.augmented_obs)
         for_actor.zero_grad()
-        (args.temperature * surprise - critics(batch.obs, action).amin(0)).mean().backward(inputs=list(actor.parameters()))
+        (args.temperature * surprise - critics(batch.obs, action).amin(0)).mean().backward(
+            inputs=list(actor.parameters())
+        )
         for_actor.step()
         with torch.no_grad():
             for slow, fast in zip(target.parameters(), critics.parameters(), strict=True):

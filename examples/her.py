@@ -107,7 +107,9 @@ def main(args: Args) -> None:
     trial = mr.record(BitFlipping(args.agents, args.bits), capacity=2)
     watcher, seeds = sampler.on(trial.store), range(1_000_000, 1_000_000 + args.eval_episodes)
     policies = {"greedy": 0, "random": 1}
-    results = {name: np.array([play(trial, watcher, q, epsilon, s) for s in seeds]) for name, epsilon in policies.items()}
+    results = {
+        name: np.array([play(trial, watcher, q, epsilon, s) for s in seeds]) for name, epsilon in policies.items()
+    }
     report(args.out or Path("runs") / f"{'her' if args.hindsight else 'no-her'}-{args.seed}", curve, results)
 
 

@@ -39,8 +39,8 @@ class Args:
     """Agents with equal spaces share one network."""
     cnn: bool = False
     """Observations are images: show them grey at 84x84 to a small convolutional network."""
-    dueling: bool = False
-    """Split each value into the state's and the action's part, which helps where actions differ little."""
+    huber: bool = False
+    """The Huber loss instead of the squared error, for returns with heavy tails."""
     history: int = 1
     n_step: int = 3
     prioritized: bool = False
@@ -71,22 +71,13 @@ def make_env(args: Args) -> pettingzoo.ParallelEnv:
     return supersuit.resize_v1(supersuit.color_reduction_v0(env, mode="full"), 84, 84) if args.cnn else env
 
 
-class Dueling(nn.Linear):
-    def forward(self, features: torch.Tensor) -> torch.Tensor:
-        outputs = super().forward(features)
-        value, advantages = outputs[:, :1], outputs[:, 1:]
-        # The state's value is by far the larger part, so it gets the larger scale.
-        return 4 * value + (advantages - advantages.mean(-1, keepdim=True)) / 2
-
-
 def make_network(args: Args, seen: spaces.Space, actions: int) -> nn.Module:
     body, size = [], args.history * spaces.flatdim(seen)
     if args.cnn:
         body = [nn.Conv2d(args.history, 16, 8, 4), nn.ReLU(), nn.Conv2d(16, 32, 4, 2), nn.ReLU()]
         size = 32 * 9 * 9
     hidden = [nn.Linear(size, args.hidden), nn.ReLU(), nn.Linear(args.hidden, args.hidden), nn.ReLU()]
-    head = Dueling(args.hidden, 1 + actions) if args.dueling else nn.Linear(args.hidden, actions)
-    return nn.Sequential(*body, nn.Flatten(), *hidden, head).to(args.device)
+    return nn.Sequential(*body, nn.Flatten(), *hidden, nn.Linear(args.hidden, actions)).to(args.device)
 
 
 class Learner:
@@ -136,7 +127,8 @@ class Learner:
             target = batch.reward + batch.discount * self.target(after).gather(-1, best)[:, 0]
         taken = (batch.action.long() - int(self.choices.start))[:, None]
         errors = self.q(self.inputs(batch.obs, batch.augmented_obs)).gather(-1, taken)[:, 0] - target
-        loss = (errors.square() * (batch.weight if args.prioritized else 1)).mean()
+        losses = nn.functional.huber_loss(errors, 0 * target, reduction="none") if args.huber else errors.square()
+        loss = (losses * (batch.weight if args.prioritized else 1)).mean()
         self.optimizer.param_groups[0]["lr"] = args.learning_rate * (1 - progress)
         self.optimizer.zero_grad()
         loss.backward()

@@ -110,7 +110,9 @@ def main(args: Args) -> None:
     sampler = mr.JointSampler(env.store, gamma=args.gamma, seed=args.seed, device="cpu")
     nets = Networks(env.store, args.hidden)
     target = copy.deepcopy(nets)
-    critics, actors = (torch.optim.Adam(n.parameters(), args.learning_rate, fused=True) for n in (nets.critics, nets.actors))
+    critics, actors = (
+        torch.optim.Adam(n.parameters(), args.learning_rate, fused=True) for n in (nets.critics, nets.actors)
+    )
 
     curve, total = [], 0.0
     observations, _ = env.reset(seed=args.seed)

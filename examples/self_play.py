@@ -86,7 +86,7 @@ def main(args: Args) -> None:
     env = mr.record(pettingzoo.make("aec", args.env), capacity=args.steps + 100)
     sampler = mr.AgentSampler(env.store, env.possible_agents, gamma=args.gamma, seed=args.seed, device="cpu")
     player = env.possible_agents[0]
-    size, moves = spaces.flatdim(env.observation_space(player)["observation"]), int(env.action_space(player).n)
+    size, moves = (spaces.flatdim(env.observation_space(player)["observation"]), int(env.action_space(player).n))
     hidden = [nn.Linear(size, args.hidden), nn.ReLU(), nn.Linear(args.hidden, args.hidden), nn.ReLU()]
     q = nn.Sequential(nn.Flatten(), *hidden, nn.Linear(args.hidden, moves))
     target = copy.deepcopy(q)

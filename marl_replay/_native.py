@@ -25,7 +25,7 @@ _INT32 = ir.IntType(32)
 
 # Numba renews a cached kernel only when the kernel's own file changes. These files hold the constants and
 # helpers that kernels elsewhere compile in, so their digest goes into every cache entry's name.
-_COMPILED_IN = ("_native.py", "store/rows.py", "sampling/picks.py", "sampling/catalog.py")
+_COMPILED_IN = ("_native.py", "store/rows.py", "store/commit.py", "sampling/picks.py", "sampling/catalog.py")
 _DIGEST = zlib.crc32(b"".join((Path(__file__).parent / name).read_bytes() for name in _COMPILED_IN))
 
 
@@ -79,13 +79,13 @@ load_i16, _ = _accessors(types.int16)
 load_i32, store_i32 = _accessors(types.int32)
 load_i64, store_i64 = _accessors(types.int64)
 load_f32, store_f32 = _accessors(types.float32)
-load_f64, _ = _accessors(types.float64)
+load_f64, store_f64 = _accessors(types.float64)
 
 
 def _memcpy(_: Any, target: Any, source: Any, size: Any) -> Any:
     def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
-        pointers = [builder.inttoptr(address, _BYTES) for address in args[:2]]
-        cgutils.raw_memcpy(builder, *pointers, args[2], 1)
+        to, start = (builder.inttoptr(address, _BYTES) for address in args[:2])
+        cgutils.raw_memcpy(builder, to, start, args[2], 1)
 
     return types.void(types.int64, types.int64, types.int64), emit
 
@@ -117,6 +117,7 @@ memcpy: Any = intrinsic(_memcpy)
 memset: Any = intrinsic(_memset)
 prefetch: Any = intrinsic(_prefetch)  # Only a hint: any address is harmless.
 fence: Any = intrinsic(_fence)
+unsigned: Any = np.uint64  # Such an index needs no check for counting from the end.
 
 
 @helper

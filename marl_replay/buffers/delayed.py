@@ -82,7 +82,7 @@ class DelayedBuffer(Adapter):
         batch = self._sampler.sample(batch_size)
         if self._own:
             names = ("augmented_state", "next_augmented_state", "done", "state", "next_state")
-            (before, after, done, state, next_state), action = (batch.extras[name] for name in names), batch.action
+            (before, after, done, state, next_state), action = ((batch.extras[name] for name in names), batch.action)
         else:
             agent, lead = self._sampler.agents[0], batch.index.shape
             before, after, done = batch.augmented_obs, batch.next_augmented_obs, batch.terminated

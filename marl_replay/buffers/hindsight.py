@@ -47,7 +47,9 @@ class HindsightBuffer(Adapter):
         self._shapes = {"observation": (steps + 1, state), "achieved_goal": (steps + 1, goal)}
         self._shapes.update(goal=(steps, goal), actions=(steps, action))
         space = {name: array_space(shape[1:], np.float64) for name, shape in self._shapes.items()}
-        seen = spaces.Dict(observation=space["observation"], achieved_goal=space["achieved_goal"], desired_goal=space["goal"])
+        seen = spaces.Dict(
+            observation=space["observation"], achieved_goal=space["achieved_goal"], desired_goal=space["goal"]
+        )
         self.store = Store({ONLY_AGENT: seen}, {ONLY_AGENT: space["actions"]}, self.size * (steps + 1), lanes=self.size)
         self._priority = zeros((self.size, steps), np.float64) if per else None
         self._random = np.random.default_rng(draw_seed(seed))
@@ -131,7 +133,9 @@ class HindsightBuffer(Adapter):
         continuous = isinstance(self.store.action_spaces[agent], spaces.Box)
         drawn = {
             "goal": batch.obs["desired_goal"],
-            "actions": batch.action if continuous else vectors(self.store, "action", agent, batch.action, batch.index.shape),
+            "actions": batch.action
+            if continuous
+            else vectors(self.store, "action", agent, batch.action, batch.index.shape),
             "reward": batch.reward[:, None],
         }
         for suffix, obs in (("", batch.obs), ("_next", batch.next_obs)):

@@ -61,7 +61,7 @@ class MultiAgentBuffer(Adapter):
             frame = self._frame(to_numpy(obs).astype(self.store.observation_spaces[0].dtype, copy=False))
         if self._open and self._effect is not None:
             actions, rewards, terminals = self._effect
-            add_chained(self.store, actions, frame, rewards, terminals.all(), {"is_over": terminals[None]})
+            add_chained(self.store, actions, frame, rewards, bool(terminals.all()), {"is_over": terminals[None]})
         else:
             self.store.begin_batch(frame[None])
         self._effect, self._open = None, True

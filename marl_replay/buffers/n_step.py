@@ -32,7 +32,10 @@ class NStepBuffer(Adapter):
         seed: int | None = None,
     ) -> None:
         names = range(whole_number("num_processes", num_processes, 1))
-        shapes = {"observation": (whole_number("obs_size", obs_size, 0),), "action": (whole_number("act_size", act_size, 0),)}
+        shapes: dict[str, tuple[int, ...]] = {
+            "observation": (whole_number("obs_size", obs_size, 0),),
+            "action": (whole_number("act_size", act_size, 0),),
+        }
         seen, done = (dict.fromkeys(names, array_space(shape, np.float32)) for shape in shapes.values())
         self.store = Store(seen, done, buffer_size, extras={"mask": array_space((), np.float32)})
         # The first observation is zeros until the caller copies one into obs[0].
@@ -42,7 +45,7 @@ class NStepBuffer(Adapter):
         self._checks = [Checker(name, (len(names), *shape), np.float32) for name, shape in shapes.items()]
 
     def _read(self, sampler: Sampler, replay_initial: float, seed: int | None) -> None:
-        self._sampler, self._random, self._device = sampler, np.random.default_rng(draw_seed(seed)), Device("cpu")
+        self._sampler, self._random, self._device = (sampler, np.random.default_rng(draw_seed(seed)), Device("cpu"))
         self.buffer_size, self.num_processes = self.store.capacity, len(sampler.agents)
         self.replay_initial = whole_number("replay_initial", replay_initial, 0)
 
@@ -67,7 +70,9 @@ class NStepBuffer(Adapter):
         """Add a step: the observation after the action, and `mask` 0 where the step ended an episode."""
         self._check_own()
         given = (observation, action, _column(reward), _column(mask))
-        observation, action, reward, mask = (check(value)[None] for check, value in zip(self._checks, given, strict=True))
+        observation, action, reward, mask = (
+            check(value)[None] for check, value in zip(self._checks, given, strict=True)
+        )
         never = np.zeros(reward.shape, bool)
         self.store.add_batch(action, observation, reward, never, never, extras={"mask": mask})
 
@@ -87,7 +92,13 @@ class NStepBuffer(Adapter):
                 (batch.valid & ~batch.terminated)[None],
             ]
         by_time = [part.swapaxes(0, 2).reshape(part.shape[2], size * len(part), *part.shape[3:]) for part in parts]
-        return dict(zip(("obs_batch", "action_batch", "reward_batch", "mask_batch"), tensors(self._device, *by_time), strict=True))
+        return dict(
+            zip(
+                ("obs_batch", "action_batch", "reward_batch", "mask_batch"),
+                tensors(self._device, *by_time),
+                strict=True,
+            )
+        )
 
     def _starts(self, size: int, steps: int) -> np.ndarray:
         """Picks that are followed by `steps - 1` more steps, or by a termination."""

@@ -14,9 +14,7 @@ from marl_replay.store.spaces import Agent, array_space, map_tree
 class SingleAgentBuffer(Adapter):
     """`dimO` and `dimA` are a size or a shape. Observations are stored in `dtype`."""
 
-    def __init__(
-        self, size: float, dimO: Any, dimA: Any, dtype: Any = np.float32, *, seed: int | None = None
-    ) -> None:
+    def __init__(self, size: float, dimO: Any, dimA: Any, dtype: Any = np.float32, *, seed: int | None = None) -> None:
         seen, done = shape_of("dimO", dimO), shape_of("dimA", dimA)
         self.store = Store({ONLY_AGENT: array_space(seen, dtype)}, {ONLY_AGENT: array_space(done, np.float32)}, size)
         self._sampler = AgentSampler(self.store, seed=draw_seed(seed))

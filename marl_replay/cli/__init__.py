@@ -26,8 +26,12 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="{record,inspect,export}")
 
     record = commands.add_parser("record", help="record random legal play into a checkpoint")
-    record.add_argument("env", metavar="ENV", help="a pettingzoo.make id, such as mpe/simple_spread-v4, or a Gymnasium id")
-    record.add_argument("--steps", type=int, required=True, metavar="N", help="steps to record; in turn-based games, moves")
+    record.add_argument(
+        "env", metavar="ENV", help="a pettingzoo.make id, such as mpe/simple_spread-v4, or a Gymnasium id"
+    )
+    record.add_argument(
+        "--steps", type=int, required=True, metavar="N", help="steps to record; in turn-based games, moves"
+    )
     record.add_argument("--out", type=Path, required=True, metavar="DIR", help="the checkpoint to write")
     record.add_argument("--seed", type=int, default=0, help="default: 0")
     record.add_argument("--state", action="store_true", help="record the global state too")

@@ -31,8 +31,10 @@ def make(name: str, api: str | None, options: dict[str, Any]) -> Any:
         for known in getattr(pettingzoo, f"{kind}_registry"):
             spellings = (known, known.rpartition("/")[2])
             if any(wanted in (spelling, spelling.rpartition("-v")[0]) for spelling in spellings):
-                return pettingzoo.make(kind, known, **options)  # type: ignore[call-overload]
-    raise ValueError(f"No {api + ' ' if api else ''}environment has the id {name!r}. Ids look like classic/chess-v6 or CartPole-v1.")
+                return pettingzoo.make(kind, known, **options)
+    raise ValueError(
+        f"No {api + ' ' if api else ''}environment has the id {name!r}. Ids look like classic/chess-v6 or CartPole-v1."
+    )
 
 
 def random_action(space: Any, observation: Any, info: Mapping[str, Any]) -> Any:

@@ -74,11 +74,22 @@ def as_text(facts: dict[str, Any]) -> str:
     traits += [f"extra {name!r}" for name in facts["extras"]]
     head = f"{facts['steps']:,} steps held of {facts['total_steps']:,} recorded, capacity {facts['capacity']:,}"
     lanes = f"{facts['lanes']} lane{'s' * (facts['lanes'] > 1)}"
-    table = [["agent", "steps", "episodes", "terminated", "truncated", "return", "length", "memory", "action", "observation"]]
+    table = [
+        ["agent", "steps", "episodes", "terminated", "truncated", "return", "length", "memory", "action", "observation"]
+    ]
     for agent in facts["agents"]:
         counts = [f"{agent[key]:,}" for key in ("steps", "episodes", "terminated", "truncated")]
         spreads = [f"{s['mean']:.4g} ± {s['std']:.3g}" if s else "-" for s in (agent["return"], agent["length"])]
-        table.append([agent["label"], *counts, *spreads, size_in_words(agent["bytes"]), agent["action_space"], agent["observation_space"]])
+        table.append(
+            [
+                agent["label"],
+                *counts,
+                *spreads,
+                size_in_words(agent["bytes"]),
+                agent["action_space"],
+                agent["observation_space"],
+            ]
+        )
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
     return "\n".join([", ".join([head, lanes, size_in_words(facts["bytes"]), *traits]), "", *lines])

@@ -44,7 +44,9 @@ class _RemoteSampler:
             raise TypeError(f"This sampler reads a ShardedStore, but got a {type(store).__name__}.")
         self.store = store
         # An ordinary sampler on an empty store checks the options, and knows the form of a batch.
-        self._model: sampling.Sampler = self._kind(Store._around(Core(replace(store._schema, lanes=1), Quiet())), agents, **options)
+        self._model: sampling.Sampler = self._kind(
+            Store._around(Core(replace(store._schema, lanes=1), Quiet())), agents, **options
+        )
         model, self._masks_known = self._model, False
         independent = self._kind is sampling.IndependentSampler
         kind, pools = (sampling.AgentSampler, model.agents) if independent else (self._kind, [model._listed])
@@ -82,7 +84,11 @@ class _RemoteSampler:
         """`[pools, shards]`; zeros for a shard that is down."""
         self._finish_updates()
         totals = np.zeros((len(self._highest), self.store.shards))
-        calls = {shard: self._call(shard, "totals", what, self._highest) for shard in range(self.store.shards) if shard not in without}
+        calls = {
+            shard: self._call(shard, "totals", what, self._highest)
+            for shard in range(self.store.shards)
+            if shard not in without
+        }
         for shard, values in answers(calls, self.store.timeout).items():
             totals[:, shard] = values
         return totals
@@ -95,7 +101,11 @@ class _RemoteSampler:
         return self._draw("sample", requests.STEPS, "mass", whole_number("batch_size", batch_size, 1))
 
     def sample_sequences(self, batch_size: int, length: int, *, burn_in: int = 0) -> Batch:
-        sizes = whole_number("batch_size", batch_size, 1), whole_number("burn_in", burn_in, 0), whole_number("length", length, 1)
+        sizes = (
+            whole_number("batch_size", batch_size, 1),
+            whole_number("burn_in", burn_in, 0),
+            whole_number("length", length, 1),
+        )
         return self._draw("sample_sequences", requests.SEQUENCES, "mass", *sizes)
 
     def sample_episodes(self, batch_size: int) -> Batch:
@@ -117,12 +127,18 @@ class _RemoteSampler:
             while True:  # Each round but the last finds one more shard down.
                 totals = self._totals(what, down)
                 if not totals.sum(1).all():
-                    raise NotEnoughData(f"No shard that is up has anything to draw for {names_in_words(self.agents)} yet.")
+                    raise NotEnoughData(
+                        f"No shard that is up has anything to draw for {names_in_words(self.agents)} yet."
+                    )
                 owners = np.array([self._random.choice(len(row), size or 0, p=row / row.sum()) for row in totals])
-                counts = totals.astype(int) if size is None else np.array([np.bincount(row, minlength=totals.shape[1]) for row in owners])
-                seeds = self._random.integers(2**62, size=totals.shape[1]).tolist()
+                counts = (
+                    totals.astype(int)
+                    if size is None
+                    else np.array([np.bincount(row, minlength=totals.shape[1]) for row in owners])
+                )
+                seeds = self._random.integers(2**62, size=self.store.shards)
                 calls = {
-                    shard: self._call(shard, "draw", method, own.tolist(), seeds[shard], *arguments)
+                    shard: self._call(shard, "draw", method, own.tolist(), int(seeds[shard]), *arguments)
                     for shard, own in enumerate(counts.T)
                     if own.any()
                 }
@@ -145,7 +161,9 @@ class _RemoteSampler:
 
     def _merge(self, request: Request, owners: np.ndarray, drawn: dict[int, Any]) -> Batch:
         model, shards = self._model, self.store.shards
-        pieces = [(shard, pool, *piece) for shard, own in drawn.items() for pool, piece in enumerate(own) if piece]
+        pieces: list[Any] = [
+            (shard, pool, *piece) for shard, own in drawn.items() for pool, piece in enumerate(own) if piece
+        ]
         time = [max(fields["valid"][0][0].shape[-1] for _, _, fields, _ in pieces)] if request.timed else []
         sheet = model._size(request, (owners.shape[1], *time)).sheet
         block = np.empty(sheet.nbytes, np.uint8)
@@ -192,7 +210,9 @@ class _RemoteSampler:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if len(state.get("shards", ())) != self.store.shards:
-            raise ValueError(f"This state is not of a sampler over {self.store.shards} shards. The sampler is unchanged.")
+            raise ValueError(
+                f"This state is not of a sampler over {self.store.shards} shards. The sampler is unchanged."
+            )
         with self._lock:
             for commit in (False, True):
                 self._everywhere("restore", [(own, commit) for own in state["shards"]])
@@ -221,7 +241,9 @@ class AgentSampler(_RemoteSampler):
 
     _kind = sampling.AgentSampler
 
-    def __init__(self, store: ShardedStore, agent: Agent | list[Any] | None = None, **options: Unpack[Keywords]) -> None:
+    def __init__(
+        self, store: ShardedStore, agent: Agent | list[Any] | None = None, **options: Unpack[Keywords]
+    ) -> None:
         super().__init__(store, agent, options)
 
     def all(self) -> Batch:

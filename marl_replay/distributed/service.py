@@ -85,13 +85,22 @@ class ShardedStore:
         source = Path(directory).absolute()
         schema, body = manifest.read(source, manifest.SERVICE)
         if body["plan"]["on_disk"] and (path is None or Path(path).absolute() != source):
-            raise ValueError(f"The stores in {directory} live on disk, so they go on there: pass path={str(directory)!r}.")
+            raise ValueError(
+                f"The stores in {directory} live on disk, so they go on there: pass path={str(directory)!r}."
+            )
         service = object.__new__(cls)
         service._start(schema, body["plan"], path, source, checkpoint_every, timeout, actor_options)
         return service
 
     def _start(
-        self, schema: Schema, plan: dict[str, Any], path: Any, source: Path | None, every: float, timeout: float, options: Any
+        self,
+        schema: Schema,
+        plan: dict[str, Any],
+        path: Any,
+        source: Path | None,
+        every: float,
+        timeout: float,
+        options: Any,
     ) -> None:
         ray = running_ray()
         self._schema, self._plan = schema, plan
@@ -102,7 +111,9 @@ class ShardedStore:
         Layout(schema)  # Refuses a space here, not in every shard.
         if self._home and self._home != source:
             self._describe(self._home, plan, replacing=False)
-        actor = ray.remote(Shard).options(**{"num_cpus": 0, "scheduling_strategy": "SPREAD", "max_restarts": -1, **(options or {})})
+        actor = ray.remote(Shard).options(
+            **{"num_cpus": 0, "scheduling_strategy": "SPREAD", "max_restarts": -1, **(options or {})}
+        )
         self._shards = []
         for number in range(self.shards):
             seats, width = len(range(number, self.collectors, self.shards)), schema.lanes // self.collectors
@@ -115,7 +126,9 @@ class ShardedStore:
         if directory.exists() and any(directory.iterdir()):
             ours = replacing and manifest.kind_of(directory) == manifest.SERVICE
             if not ours or manifest.read(directory, manifest.SERVICE)[1]["plan"] != plan:
-                raise FileExistsError(f"{directory} is not empty{' or a like service' * replacing}, so it was left alone.")
+                raise FileExistsError(
+                    f"{directory} is not empty{' or a like service' * replacing}, so it was left alone."
+                )
         directory.mkdir(parents=True, exist_ok=True)
         manifest.write(directory, manifest.SERVICE, Layout(self._schema), plan=plan)
 
@@ -141,7 +154,11 @@ class ShardedStore:
             in_flight: the most messages that the shard has yet to store; beyond, the collector waits.
             keep: rows per lane that stay in the collector, for `latest()` with history or delay.
         """
-        sizes = whole_number("keep", keep, 2), whole_number("chunk", chunk, 1), whole_number("in_flight", in_flight, 1)
+        sizes = (
+            whole_number("keep", keep, 2),
+            whole_number("chunk", chunk, 1),
+            whole_number("in_flight", in_flight, 1),
+        )
         return Writer(self._schema, *self._seat(collector), self._schema.lanes // self.collectors, *sizes)
 
     def release(self, collector: int) -> None:

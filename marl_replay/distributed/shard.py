@@ -109,7 +109,8 @@ class Shard:
         self._truncate(number)
         self.ledger.seats[number] = Seat(epoch, 0, old.steps_before + old.steps, 0, self._rows(number))
 
-    def write(self, chunk: Chunk) -> None:
+    def write(self, chunk: Chunk, oldest: bool) -> bool:
+        """Store a chunk once. Returns False for one that is early, unless it is the `oldest` its writer has."""
         if chunk.epoch < self.ledger.seats[chunk.seat].epoch:
             raise RuntimeError("Another writer has taken over this collector's lanes.")
         if chunk.epoch > self.ledger.seats[chunk.seat].epoch:
@@ -117,7 +118,9 @@ class Shard:
         seat = self.ledger.seats[chunk.seat]
         if chunk.number < seat.next_chunk:
             self.ledger.repeats += 1
-            return
+            return True
+        if chunk.number > seat.next_chunk and not oldest:
+            return False
         slots = self._as_own(chunk)
         if chunk.number > seat.next_chunk or seat.rows < 0:
             self._truncate(chunk.seat)
@@ -128,6 +131,7 @@ class Shard:
         self._note(self.home)
         if self.home and not self.on_disk and time.monotonic() - self.saved_at >= self.every:
             self.save(self.home)
+        return True
 
     def _as_own(self, chunk: Chunk) -> np.ndarray:
         """The chunk's slots, in this store's layout and lanes."""
@@ -151,7 +155,12 @@ class Shard:
     def _store(self, slots: np.ndarray) -> None:
         core = self.store._core
         first = core.stage.slots[:1].view(np.uint8)
-        calls = zip(slots.view(np.uint8).reshape(len(slots), -1), slots["operation"].tolist(), slots["lane"].tolist(), strict=True)
+        calls = zip(
+            slots.view(np.uint8).reshape(len(slots), -1),
+            slots["operation"].tolist(),
+            slots["lane"].tolist(),
+            strict=True,
+        )
         with core.lock:
             for raw, operation, lane in calls:
                 if operation == commit.BEGIN:

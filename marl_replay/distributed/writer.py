@@ -1,6 +1,5 @@
 """A collector's end of a sharded store."""
 
-import collections
 import time
 from dataclasses import dataclass, replace
 from typing import Any
@@ -42,7 +41,8 @@ class _SendingCore(Core):
         self.epoch: int | None = None
         self.number = self.steps = 0
         self.waiting: list[bytes] = []
-        self.sent: collections.deque[Any] = collections.deque()
+        self.sent: list[tuple[Any, Any]] = []
+        """The chunks that the shard has yet to confirm, each with the call that delivers it."""
         self.since, self.torn = time.monotonic(), False
 
     def commit(self, slots: int = 1) -> None:
@@ -71,19 +71,25 @@ class _SendingCore(Core):
         steps = int(self.cursors[:, 0, rows.STEPS_EVER].sum())
         chunk = Chunk(self.seat, self.epoch, self.number, steps, self.layout.schema.info_masks, slots)
         self.torn = True
-        self.sent.append(self.shard.write.options(max_task_retries=-1).remote(running_ray().put(chunk)))
+        reference = running_ray().put(chunk)
+        self.sent.append((reference, self._deliver(reference, oldest=not self.sent)))
         self.waiting, self.number, self.since, self.torn = [], self.number + 1, time.monotonic(), False
+
+    def _deliver(self, chunk: Any, oldest: bool) -> Any:
+        return self.shard.write.options(max_task_retries=-1).remote(chunk, oldest)
 
     def settle(self, most: int) -> None:
         """Wait until at most so many chunks are on their way. This is what lets a slow shard slow a collector."""
         ray = running_ray()
         while len(self.sent) > most:
             try:
-                ray.get(self.sent[0])
+                if ray.get(self.sent[0][1]):
+                    del self.sent[0]
+                else:  # It overtook another, as Ray's retries can. Send them all again, in order.
+                    self.sent = [(chunk, self._deliver(chunk, not i)) for i, (chunk, _) in enumerate(self.sent)]
             except ray.exceptions.RayTaskError as error:
                 self.memory.refusal = f"The shard has refused this writer: {error.cause}".rstrip(".")
                 raise error.cause from None
-            self.sent.popleft()
 
 
 class Writer(Store):
@@ -96,7 +102,9 @@ class Writer(Store):
 
     _core: _SendingCore
 
-    def __init__(self, schema: Schema, shard: Any, seat: int, lanes: int, keep: int, chunk: int, in_flight: int) -> None:
+    def __init__(
+        self, schema: Schema, shard: Any, seat: int, lanes: int, keep: int, chunk: int, in_flight: int
+    ) -> None:
         self._arguments = schema, shard, seat, lanes, keep, chunk, in_flight
         local = replace(schema, block=keep, lanes=lanes, compress=False)
         self._core = _SendingCore(local, shard, seat, chunk, in_flight)

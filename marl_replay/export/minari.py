@@ -39,7 +39,9 @@ def to_minari(store: Store, name: str, *, version: int = 0) -> dict[Any, Any]:
         raise ValueError("The store has no episode that has ended and is wholly held, so there is nothing to export.")
     datasets, notes = {}, {}
     for number, agent in enumerate(store.agents):
-        beside = {key: space_to_json(spec.space) for kind, key in _BESIDE.items() if (spec := layout.specs[kind][number])}
+        beside = {
+            key: space_to_json(spec.space) for kind, key in _BESIDE.items() if (spec := layout.specs[kind][number])
+        }
         own = {"observation": store.observation_spaces[agent], "action": store.action_spaces[agent]}
         exact = {key: space_to_json(space) for key, space in own.items()}
         notes[agent] = {"agent": name_to_json(agent), "turn_based": store.turn_based, "spaces": beside | exact}
@@ -94,7 +96,9 @@ def _write_episodes(store: Store, datasets: dict[Any, Any]) -> None:
                     leaves = [np.concatenate([np.zeros_like(x[: rows - len(x)]), x]) for x in leaves]
                     infos[key] = leaves[0] if spec.is_leaf else dict(zip(_leaf_names(spec), leaves, strict=True))
             ends = {"terminations": last & life.terminated, "truncations": last & life.truncated}
-            waiting[life.agent].append(make(observations=life.obs, actions=life.action, rewards=life.reward, infos=infos, **ends))
+            waiting[life.agent].append(
+                make(observations=life.obs, actions=life.action, rewards=life.reward, infos=infos, **ends)
+            )
             nbytes += rows * row_size
         if nbytes > 64 << 20:
             flush()
@@ -107,7 +111,9 @@ def _leaf_names(spec: Spec) -> list[str]:
     return names if len(set(names)) == len(names) else [f"{i}.{name}" for i, name in enumerate(names)]
 
 
-def from_minari(datasets: Mapping[Any, Any] | Iterable[Any] | str, capacity: float | None = None, **options: Any) -> Store:
+def from_minari(
+    datasets: Mapping[Any, Any] | Iterable[Any] | str, capacity: float | None = None, **options: Any
+) -> Store:
     """A one-lane store with the episodes of Minari datasets, each given as an object or a local id.
 
     `datasets` is `{agent: dataset}`, a list of those that `to_minari` wrote, or one dataset. In datasets from
@@ -174,7 +180,9 @@ class _Source:
             map_tree(lambda seen: lengths.add(len(seen) - 1), episode.observations)  # noqa: B023
             map_tree(lambda done: lengths.add(len(done)), episode.actions)  # noqa: B023
             if lengths != {steps} or np.logical_or(episode.terminations, episode.truncations)[:-1].any():
-                raise ValueError(f"Episode {position} of {agent!r} is not one life of {steps} steps and {steps + 1} observations.")
+                raise ValueError(
+                    f"Episode {position} of {agent!r} is not one life of {steps} steps and {steps + 1} observations."
+                )
             if steps:
                 start, terminated = self._place(episode, position)[1], bool(episode.terminations[-1])
                 yield Life(agent, start, episode.observations, episode.actions, episode.rewards, terminated, **beside)

@@ -8,6 +8,7 @@ from marl_replay._util import names_in_words, require
 from marl_replay.sampling import Batch
 from marl_replay.store.spaces import Agent, Tree, map_tree
 
+_STEPS = "steps_to_next_obs"
 _TWINS = ("action_mask", "prev_action", "delayed_obs", "recent_actions", "augmented_obs")
 
 
@@ -17,7 +18,8 @@ def to_tensordict(batch: Batch, groups: Mapping[str, Sequence[Agent]] | None = N
     One agent's fields stand at the root. Several agents' stand under their group's name, with the agent axis
     after the batch's. `groups` is by default TorchRL's: `adversary_0` and `adversary_1` form `adversary`.
 
-    `steps_to_next_obs` is the length of each window, by which TorchRL's TD(0) target raises its gamma.
+    With `n_step`, `steps_to_next_obs` has each window's length, to which TorchRL's TD(0) target raises its gamma.
+    It looks at the root, which can serve only one group; with several, give the estimator the group's key.
     """
     tensordict = require("tensordict", "tensordict")
     form = batch._held[0].form
@@ -31,19 +33,23 @@ def to_tensordict(batch: Batch, groups: Mapping[str, Sequence[Agent]] | None = N
 
     lead = batch.reward.shape[1:]
     whole = tensordict.TensorDict(_team_fields(batch) if form.joint else {}, batch_size=lead)
-    for name, agents in (groups or _by_prefix(batch.agents)).items():
-        parts = [tensordict.TensorDict(_agent_fields(batch[agent], own=not form.joint), batch_size=lead) for agent in agents]
+    groups = groups or _by_prefix(batch.agents)
+    for name, agents in groups.items():
+        parts = [
+            tensordict.TensorDict(_agent_fields(batch[agent], own=not form.joint), batch_size=lead) for agent in agents
+        ]
         try:
-            stacked = torch.stack(parts, len(lead))
+            stacked: Any = torch.stack(parts, len(lead))
         except RuntimeError as error:
             raise ValueError(f"{names_in_words(agents)} differ in shape: put them in different groups=.") from error
         whole["next", name] = stacked.pop("next")
         whole[name] = stacked
+        if len(groups) == 1 and _STEPS in stacked:
+            whole[_STEPS] = stacked[_STEPS]
     if form.joint:
         over = ~(batch.next_alive & ~batch.truncated).any(0) & batch.alive.any(0)
         terminated = over & ~batch.next_alive.any(0)
         whole["next"].update(_flags(terminated, over & ~terminated))
-        whole["steps_to_next_obs"] = batch._read("_window").amax(0)[..., None].long()
     return whole
 
 
@@ -67,12 +73,16 @@ def _present(**fields: Tree) -> dict[str, Any]:
 
 
 def _flags(terminated: Any, truncated: Any) -> dict[str, Any]:
-    return map_tree(lambda flag: flag[..., None], {"terminated": terminated, "truncated": truncated, "done": terminated | truncated})
+    return map_tree(
+        lambda flag: flag[..., None], {"terminated": terminated, "truncated": truncated, "done": terminated | truncated}
+    )
 
 
 def _draws(batch: Batch) -> dict[str, Any]:
     """What a whole draw has, repeated along a sequence's time."""
-    fields = _present(index=batch.index, priority_weight=batch.weight, relabeled=batch.relabeled, agent_index=batch.agent_index)
+    fields = _present(
+        index=batch.index, priority_weight=batch.weight, relabeled=batch.relabeled, agent_index=batch.agent_index
+    )
     if batch.valid is None:
         return fields
     return {"valid": batch.valid, **{name: value[:, None].expand(batch.valid.shape) for name, value in fields.items()}}
@@ -92,8 +102,8 @@ def _agent_fields(batch: Batch, own: bool = True) -> dict[str, Any]:
         now["is_init"] = batch.first[..., None]
     if own:
         now.update(_draws(batch))
-    if own and (window := batch._read("_window")) is not None:
-        now["steps_to_next_obs"] = window[..., None].long()
+    if batch._held[0].form.n_step > 1:
+        now[_STEPS] = batch._read("_window")[..., None].long()
     return {**now, "next": then}
 
 

@@ -102,6 +102,12 @@ def span_field(spans: np.ndarray, track: int, number: int, column: int) -> int:
 def find_span(tracks: np.ndarray, spans: np.ndarray, track: int, column: int, value: int) -> int:
     """The number of the track's last span with at most `value` in `column`."""
     number, size = tracks[track, FIRST], tracks[track, END] - tracks[track, FIRST]
+    least, most = (span_field(spans, track, number, column), span_field(spans, track, number + size - 1, column))
+    if least <= value < most:  # Where episodes are about equally long, a guess spares most of the cache misses.
+        guess = number + int((value - least) / (most - least) * (size - 1))
+        low, high = max(guess - 2, number), min(guess + 2, number + size - 1)
+        if span_field(spans, track, low, column) <= value < span_field(spans, track, high, column):
+            number, size = low, high - low
     while size > 1:
         half = size >> 1
         number += half * (span_field(spans, track, number + half, column) <= value)
@@ -121,7 +127,14 @@ def find_track(tracks: np.ndarray, first: int, size: int, column: int, rank: int
 
 @helper
 def opens_episode(
-    cursors: np.ndarray, columns: np.ndarray, block: int, teams: np.ndarray, team: int, lane: int, count: int, joint: bool
+    cursors: np.ndarray,
+    columns: np.ndarray,
+    block: int,
+    teams: np.ndarray,
+    team: int,
+    lane: int,
+    count: int,
+    joint: bool,
 ) -> bool:
     """Whether this step is the first of its life or, for a team, of its episode."""
     for k in range(teams.shape[1]):

@@ -121,7 +121,9 @@ class Contents:
             elif base in ("action", "recent_actions"):
                 flat = self.flat_actions(name, members)
             elif base == "extras":
-                flat = flatten_frames(form.extras_space, self.of(name, members), self._age(name, members)[..., None] >= 0)
+                flat = flatten_frames(
+                    form.extras_space, self.of(name, members), self._age(name, members)[..., None] >= 0
+                )
             else:
                 flat = [_plain(self.of(name, (member,)), lead) for member in members]
             columns.update(zip(members, flat, strict=True))
@@ -164,6 +166,7 @@ def _extend(now: np.ndarray, then: np.ndarray, after: np.ndarray, padding: bool)
     lead = (slice(None),) * (after.ndim - 1)
     longer = np.empty(after.shape + now.shape[after.ndim :], now.dtype)
     longer[(*lead, slice(-1))] = now
-    longer[(*lead, -1)] = padding
+    last: Any = (*lead, -1)
+    longer[last] = padding
     longer[after] = then[after[..., 1:]]
     return longer

@@ -76,7 +76,9 @@ class Form:
         if name.removeprefix("next_") == "state":
             return self.joint
         parts = self.fields.get(name)
-        return bool(parts and parts[0].outputs and self.outputs[parts[0].outputs[0]].per in (Per.TEAM_CELL, Per.TEAM_DRAW))
+        return bool(
+            parts and parts[0].outputs and self.outputs[parts[0].outputs[0]].per in (Per.TEAM_CELL, Per.TEAM_DRAW)
+        )
 
 
 class Sheet:
@@ -93,7 +95,9 @@ class Sheet:
             self.nbytes += -(-math.prod(shape) * output.dtype.itemsize // 64) * 64
         self.dtypes = [output.dtype for output in form.outputs]
         self.numbers = {
-            name: parts[0].outputs[0] for name, parts in form.fields.items() if len(parts) == 1 and parts[0].outputs and not parts[0].spec
+            name: parts[0].outputs[0]
+            for name, parts in form.fields.items()
+            if len(parts) == 1 and parts[0].outputs and not parts[0].spec
         }
         """The output of each field that is one array."""
         self.plain = [name for name in self.numbers if not name.startswith("_")]
@@ -112,4 +116,7 @@ class Sheet:
         """The outputs, as views of `block`."""
         if self._record is not None:  # All views in one call, where NumPy's records can express them.
             return np.ndarray((), self._record, block).item()
-        return [np.ndarray(*entry) for entry in zip(self.shapes, self.dtypes, [block] * len(self.shapes), self.offsets, strict=True)]
+        return [
+            np.ndarray(*entry)
+            for entry in zip(self.shapes, self.dtypes, [block] * len(self.shapes), self.offsets, strict=True)
+        ]

@@ -1,8 +1,8 @@
 """The kernel that turns picks into a batch's bytes.
 
 A *cell* is one place in a batch: a draw, or one position of a drawn sequence. A *slot* is one entry of the
-agent axis. Cells go through three passes, a chunk at a time: find their rows, walk their windows (which waits
-for memory, so it prefetches), and do the plan's copies (by then from the cache).
+agent axis. Cells go through three passes, a chunk at a time: find their rows, walk their windows, and do the
+plan's copies. The time goes into cache misses, so every pass over a chunk prefetches a share of the next one.
 """
 
 import numpy as np
@@ -21,6 +21,7 @@ from marl_replay._native import (
     store_i32,
     store_i64,
     store_u8,
+    unsigned,
 )
 from marl_replay.sampling.picks import AGENT, COUNT, LANE, LIMIT
 from marl_replay.store import rows
@@ -28,9 +29,10 @@ from marl_replay.store.rows import row_of
 
 # plan: the sampler's constants, then the offset of each output that is not a copy, then each slot's agent.
 # DETAILED asks for the outputs from AGE on. REACH_BACK and REACH_ON are the bytes to prefetch around a header.
-BLOCK, JOINT, NOW, REPEAT, DETAILED, REACH_BACK, REACH_ON = range(7)
-INDEX, REWARD, DISCOUNT, TERMINATED, TRUNCATED, ALIVE, NEXT_ALIVE, TEAM_DISCOUNT, AGE, NEXT_AGE, WINDOW = range(7, 18)
-SLOTS = 18
+BLOCK, JOINT, NOW, REPEAT, DETAILED, REACH_BACK, REACH_ON, CHUNK = range(8)
+INDEX, REWARD, DISCOUNT, TERMINATED, TRUNCATED, ALIVE, NEXT_ALIVE, TEAM_DISCOUNT, VALID = range(8, 17)
+AGE, NEXT_AGE, WINDOW = range(17, 20)
+SLOTS = 20
 
 # copies[agent, k]: SIZE bytes a row from SOURCE, every STRIDE bytes, to the block's offset TARGET. The copy
 # takes FRAMES rows that end LAG steps before t, or before t + m if NEXT. CODE is a mask's number code, and
@@ -44,10 +46,20 @@ DONE, ONE, TEAM, OBSERVATIONS, ACTIONS, MASK = range(6)
 # places[column, cell of the chunk]. RING is the first row of the cell's track. ROW and AGE, and their twins at
 # t + m, are indexed by NEXT. An age counts the steps into the life; it is -1 where there is no observation.
 _AGENT, _RING, _HEADER, _STRIDE, _LIMIT, _ROW, _NEXT_ROW, _AGE, _NEXT_AGE, _GOAL = range(10)
-CHUNK = 128
-PLACES = (10, CHUNK)
+MOST_CELLS = 32
+PLACES = (2, 10, MOST_CELLS)
 
-_AHEAD = 8  # Cells between a prefetch and its use: enough to keep the memory system full.
+Share = tuple[np.ndarray, int, int]
+"""What one pass prefetches: the next chunk's headers, and the first and last byte to ask for around each."""
+
+
+@helper
+def _ask(share: Share, i: int) -> None:
+    headers, offset, last = share
+    while offset < last:
+        prefetch(headers[i] + offset)
+        offset += 64
+    prefetch(headers[i] + last)
 
 
 @helper
@@ -56,8 +68,8 @@ def _locate(
 ) -> None:
     """`own` is the slot's agent, or -1 to take each pick's. A cell without a pick gets the limit -1."""
     for i in range(len(cells)):
-        agent = np.uint64(cells[i, AGENT] if own < 0 else own)  # Unsigned indices need no check for wrapping.
-        lane, count = np.uint64(cells[i, LANE]), cells[i, COUNT]
+        agent = unsigned(cells[i, AGENT] if own < 0 else own)
+        lane, count = unsigned(cells[i, LANE]), cells[i, COUNT]
         row, stride = row_of(cursors, block, lane, agent, count), columns[agent, 0, rows.STRIDE]
         places[_AGENT, i], places[_RING, i], places[_ROW, i] = agent, cursors[lane, agent, rows.START], row
         places[_HEADER, i], places[_STRIDE, i] = columns[agent, 0, rows.ADDRESS] + row * stride, stride
@@ -65,18 +77,16 @@ def _locate(
 
 
 @helper
-def _walk(plan: np.ndarray, gamma: float, out: int, cell: int, team_cell: int, size: int, places: np.ndarray) -> None:
+def _walk(
+    plan: np.ndarray, gamma: float, out: int, cell: int, team_cell: int, size: int, places: np.ndarray, share: Share
+) -> None:
     """Find each window's end, and write what it sums up to."""
-    block, back, on, joint, detailed = plan[BLOCK], plan[REACH_BACK], plan[REACH_ON], plan[JOINT], plan[DETAILED]
+    block, joint, detailed = plan[BLOCK], plan[JOINT], plan[DETAILED]
     rewards, discounts = out + plan[REWARD] + 4 * cell, out + plan[DISCOUNT] + 4 * cell
     terminations, truncations = out + plan[TERMINATED] + cell, out + plan[TRUNCATED] + cell
-    asked = 0
     for i in range(size):
-        while asked < min(i + _AHEAD, size):
-            for line in range((places[_HEADER, asked] - back) & -64, places[_HEADER, asked] + on, 64):
-                prefetch(line)
-            asked += 1
-        header, row, limit, stride = places[_HEADER, i], places[_ROW, i], places[_LIMIT, i], places[_STRIDE, i]
+        _ask(share, i)
+        header, row, limit, stride = (places[_HEADER, i], places[_ROW, i], places[_LIMIT, i], places[_STRIDE, i])
         acts = limit >= 0 and load_u8(header + rows.IS_STEP) != 0
         age = load_i32(header + rows.AGE) if acts else -1
         steps, terminated, truncated, reward, discount = 0, 0, 0, 0.0, 1.0
@@ -104,24 +114,28 @@ def _walk(plan: np.ndarray, gamma: float, out: int, cell: int, team_cell: int, s
 
 
 @helper
-def _copy_rows(copies: np.ndarray, k: int, target: int, size: int, places: np.ndarray) -> None:
+def _copy_rows(copies: np.ndarray, k: int, target: int, size: int, places: np.ndarray, share: Share) -> None:
     lead = copies[places[_AGENT, 0], k]
     nbytes, stride, at = lead[SIZE], lead[STRIDE], places[_ROW + lead[NEXT]]
     known = places[_LIMIT if lead[MODE] == TEAM else _AGE + lead[NEXT]]
     for i in range(size):
+        _ask(share, i)
         if known[i] >= 0:
-            copy(target + i * nbytes, copies[np.uint64(places[_AGENT, i]), k, SOURCE] + at[i] * stride, nbytes)
+            copy(target + i * nbytes, copies[unsigned(places[_AGENT, i]), k, SOURCE] + at[i] * stride, nbytes)
         else:
             memset(target + i * nbytes, 0, nbytes)
 
 
 @helper
-def _copy_frames(copies: np.ndarray, k: int, target: int, size: int, places: np.ndarray, block: int, repeat: int) -> None:
+def _copy_frames(
+    copies: np.ndarray, k: int, target: int, size: int, places: np.ndarray, share: Share, block: int, repeat: int
+) -> None:
     lead = copies[places[_AGENT, 0], k]
-    nbytes, stride, frames, lag, seen = lead[SIZE], lead[STRIDE], lead[FRAMES], lead[LAG], lead[MODE] == OBSERVATIONS
+    nbytes, stride, frames, lag, seen = (lead[SIZE], lead[STRIDE], lead[FRAMES], lead[LAG], lead[MODE] == OBSERVATIONS)
     at, ages, relabels = places[_ROW + lead[NEXT]], places[_AGE + lead[NEXT]], lead[GOAL_SOURCE] != 0
     for i in range(size):
-        agent, age, ring = np.uint64(places[_AGENT, i]), ages[i], places[_RING, i]
+        _ask(share, i)
+        agent, age, ring = unsigned(places[_AGENT, i]), ages[i], places[_RING, i]
         last = max(age - lag, 0) if seen else age - lag
         source, first_row, goal = copies[agent, k, SOURCE], at[i] - age, 0
         if relabels and places[_GOAL, i] >= 0:
@@ -136,9 +150,10 @@ def _copy_frames(copies: np.ndarray, k: int, target: int, size: int, places: np.
 
 
 @helper
-def _copy_masks(copies: np.ndarray, k: int, target: int, size: int, places: np.ndarray) -> None:
+def _copy_masks(copies: np.ndarray, k: int, target: int, size: int, places: np.ndarray, share: Share) -> None:
     """Masks as bools; all true where there is none, or no legal action."""
     for i in range(size):
+        _ask(share, i)
         entry = copies[places[_AGENT, i], k]
         actions, code, legal = entry[SIZE], entry[CODE], False
         source = entry[SOURCE] + places[_ROW + entry[NEXT], i] * entry[STRIDE]
@@ -159,47 +174,73 @@ def gather(
     plan: np.ndarray,
     copies: np.ndarray,
     gamma: float,
+    picks: np.ndarray,
     cells: np.ndarray,
     goals: np.ndarray,
-    places: np.ndarray,
+    scratch: np.ndarray,
     block_out: np.ndarray,
 ) -> None:
     """Fill a batch. `goals` is `[slots, cells]`: the count of each relabelled goal's row or -1; or it is empty."""
-    out, block, joint, total = np.int64(block_out.ctypes.data), plan[BLOCK], plan[JOINT], cells.shape[1]
+    out, block, joint, total = int(np.int64(block_out.ctypes.data)), plan[BLOCK], plan[JOINT], cells.shape[1]
     lanes, agents = cursors.shape[0], cursors.shape[1]
     if plan[TEAM_DISCOUNT] >= 0:
         memset(out + plan[TEAM_DISCOUNT], 0, 4 * total)
-    for slot in range(len(plan) - SLOTS):
-        for first in range(0, total, CHUNK):
-            chunk, cell = cells[0 if joint else slot, first : first + CHUNK], slot * total + first
-            size = len(chunk)
-            _locate(cursors, columns, block, plan[SLOTS + slot] if joint else -1, chunk, places)
-            if plan[NOW]:
-                for i in range(size):
-                    alive = places[_LIMIT, i] >= 0 and cursors[chunk[i, LANE], places[_AGENT, i], rows.ALIVE] != 0
-                    places[_AGE, i] = load_i32(places[_HEADER, i] + rows.AGE) if alive else -1
-            else:
-                _walk(plan, gamma, out, cell, first, size, places)
+    for pool in range(len(picks) if plan[INDEX] >= 0 else 0):
+        indices = out + plan[INDEX] + 8 * pool * picks.shape[1]
+        for i in range(picks.shape[1]):
+            store_i64(
+                indices + 8 * i, (picks[pool, i, COUNT] * agents + picks[pool, i, AGENT]) * lanes + picks[pool, i, LANE]
+            )
 
-            if plan[INDEX] >= 0 and not (joint and slot):
-                indices = out + plan[INDEX] + 8 * cell
-                for i in range(size):
-                    store_i64(indices + 8 * i, (chunk[i, COUNT] * agents + chunk[i, AGENT]) * lanes + chunk[i, LANE])
-            for i in range(size if plan[ALIVE] >= 0 else 0):
-                store_u8(out + plan[ALIVE] + cell + i, places[_AGE, i] >= 0)
-            for i in range(size if plan[DETAILED] else 0):
-                store_i32(out + plan[AGE] + 4 * (cell + i), places[_AGE, i])
-                store_i32(out + plan[NEXT_AGE] + 4 * (cell + i), places[_NEXT_AGE, i])
-            for i in range(size if len(goals) else 0):
-                goal = goals[slot, first + i]
-                places[_GOAL, i] = row_of(cursors, block, chunk[i, LANE], places[_AGENT, i], goal) if goal >= 0 else -1
+    most, low, high = plan[CHUNK], -plan[REACH_BACK], plan[REACH_ON] - 1
+    stretch = 64 * (((high - low + 63) // 64 + 1 + copies.shape[1]) // (1 + copies.shape[1]))  # Bytes per pass.
+    slot, first, turn = 0, -most, 0  # The first turn only finds the first chunk.
+    while slot < len(plan) - SLOTS:
+        places, coming = scratch[turn], scratch[1 - turn]
+        next_slot, next_first = (slot, first + most) if first + most < total else (slot + 1, 0)
+        if next_slot < len(plan) - SLOTS:
+            chunk = cells[0 if joint else next_slot, next_first : next_first + most]
+            _locate(cursors, columns, block, plan[SLOTS + next_slot] if joint else -1, chunk, coming)
+        if first < 0:
+            for i in range(min(most, total)):
+                _ask((coming[_HEADER], low, high), i)
+            first, turn = 0, 1 - turn
+            continue
 
-            for k in range(copies.shape[1]):
-                entry = copies[places[_AGENT, 0], k]
-                target = out + entry[TARGET] + first * entry[SIZE] * entry[FRAMES]
-                if entry[MODE] == MASK:
-                    _copy_masks(copies, k, target, size, places)
-                elif entry[MODE] >= OBSERVATIONS:
-                    _copy_frames(copies, k, target, size, places, block, plan[REPEAT])
-                elif entry[MODE] != DONE:
-                    _copy_rows(copies, k, target, size, places)
+        chunk, cell = cells[0 if joint else slot, first : first + most], slot * total + first
+        size = len(chunk)
+        if plan[NOW]:
+            for i in range(size):
+                alive = places[_LIMIT, i] >= 0 and cursors[chunk[i, LANE], places[_AGENT, i], rows.ALIVE] != 0
+                places[_AGE, i] = load_i32(places[_HEADER, i] + rows.AGE) if alive else -1
+        else:
+            _walk(plan, gamma, out, cell, first, size, places, (coming[_HEADER], low, min(low + stretch - 64, high)))
+
+        if plan[VALID] >= 0 and not (joint and slot):
+            valids = out + plan[VALID] + cell
+            for i in range(size):
+                store_u8(valids + i, places[_LIMIT, i] >= 0)
+        if plan[ALIVE] >= 0:
+            alives = out + plan[ALIVE] + cell
+            for i in range(size):
+                store_u8(alives + i, places[_AGE, i] >= 0)
+        if plan[DETAILED]:
+            ages, next_ages = out + plan[AGE] + 4 * cell, out + plan[NEXT_AGE] + 4 * cell
+            for i in range(size):
+                store_i32(ages + 4 * i, places[_AGE, i])
+                store_i32(next_ages + 4 * i, places[_NEXT_AGE, i])
+        for i in range(size if len(goals) else 0):
+            goal = goals[slot, first + i]
+            places[_GOAL, i] = row_of(cursors, block, chunk[i, LANE], places[_AGENT, i], goal) if goal >= 0 else -1
+
+        for k in range(copies.shape[1]):
+            entry, offset = copies[places[_AGENT, 0], k], low + (k + 1) * stretch
+            target = out + entry[TARGET] + first * entry[SIZE] * entry[FRAMES]
+            share = coming[_HEADER], offset, min(offset + stretch - 64, high)
+            if entry[MODE] == MASK:
+                _copy_masks(copies, k, target, size, places, share)
+            elif entry[MODE] >= OBSERVATIONS:
+                _copy_frames(copies, k, target, size, places, share, block, plan[REPEAT])
+            elif entry[MODE] != DONE:
+                _copy_rows(copies, k, target, size, places, share)
+        slot, first, turn = next_slot, next_first, 1 - turn

@@ -34,6 +34,12 @@ def check_goals(layout: Layout, agents: list[int]) -> None:
             raise ValueError(f"hindsight needs goals alike, but {name!r} achieves {achieved} and desires {desired}.")
 
 
+def _goal_columns(layout: Layout, agent: int, key: str) -> tuple[Spec, list[tuple[int, np.dtype]]]:
+    spec, columns = layout.specs["obs"][agent], layout.find(agent, "obs")
+    own = [columns[leaf] for leaf in spec.under(key)]
+    return Spec(spec.space[key]), [(number, np.dtype((column.leaf.dtype, column.leaf.shape))) for number, column in own]
+
+
 class Relabeller:
     """`lives` is a catalog of the single `agents`; in a joint sampler it is not the one that draws."""
 
@@ -42,9 +48,15 @@ class Relabeller:
         self.team = np.array(agents if joint else [], np.int64)
         self.strategy = ("future", "final", "episode").index(options.strategy)
         self.groups = [shared for group in core.layout.groups if (shared := [a for a in group if a in set(agents)])]
-        self._goal_specs = {group[0]: Spec(core.layout.specs["obs"][group[0]].space[_ACHIEVED]) for group in self.groups}
+        self._goals = {
+            (group[0], key): _goal_columns(core.layout, group[0], key)
+            for group in self.groups
+            for key in (_ACHIEVED, _DESIRED)
+        }
 
-    def prepare(self, random: np.ndarray, picks: np.ndarray, cells: np.ndarray) -> tuple[np.ndarray, Callable[..., None]]:
+    def prepare(
+        self, random: np.ndarray, picks: np.ndarray, cells: np.ndarray
+    ) -> tuple[np.ndarray, Callable[..., None]]:
         """Choose goals, and cut `cells` at the first success.
 
         Returns the goals for `gather`, and a function that then corrects the batch's arrays, given by name.
@@ -73,10 +85,8 @@ class Relabeller:
         return goals, correct
 
     def _goal(self, key: str, places: np.ndarray, agent: int) -> Tree:
-        columns = self.core.layout.find(agent, "obs")
-        leaves = [columns[leaf] for leaf in self.core.layout.specs["obs"][agent].under(key)]
-        arrays = [self.core.take(n, places, np.dtype((c.leaf.dtype, c.leaf.shape))) for n, c in leaves]
-        return self._goal_specs[agent].build(arrays)
+        spec, columns = self._goals[agent, key]
+        return spec.build([self.core.take(number, places, dtype) for number, dtype in columns])
 
     def _ask(self, name: str, steps: np.ndarray, agent: int, key: str, at: int) -> np.ndarray:
         """Call one of the user's functions, with the `key` of the place `at` as the goal."""
@@ -112,13 +122,15 @@ class Relabeller:
         terminated, truncated, discount = (array(name).reshape(-1) for name in ("terminated", "truncated", "discount"))
         decay = self.gamma ** array("_window").astype(np.float64)
         terminated[won], truncated[won], discount[won] = True, False, 0
-        terminated[cut_short], truncated[cut_short], discount[cut_short] = False, True, decay.reshape(-1)[cut_short]
+        terminated[cut_short], truncated[cut_short], discount[cut_short] = (False, True, decay.reshape(-1)[cut_short])
         if self.joint:
             array("next_alive")[...] = (array("_next_age") >= 0) & ~array("terminated")
             array("team_discount")[...] = (decay * array("next_alive")).max(0)
 
 
-def _cut(picks: np.ndarray, cells: np.ndarray, steps: np.ndarray, rewards: np.ndarray, success: Any, mistaken: Any) -> Any:
+def _cut(
+    picks: np.ndarray, cells: np.ndarray, steps: np.ndarray, rewards: np.ndarray, success: Any, mistaken: Any
+) -> Any:
     """End each draw with its first success from its start on. Returns what is left of the steps' arrays."""
     counts, draws = steps[:, COUNT], steps[:, _DRAW]
     success &= counts >= picks[..., COUNT].reshape(-1)[draws]
@@ -175,14 +187,18 @@ def _choose(
     for pool in range(len(picks)):
         for i in range(picks.shape[1]):
             j = min(i + 8, picks.shape[1] - 1)
-            prefetch(header_of(cursors, columns, block, picks[pool, j, LANE], picks[pool, j, AGENT], picks[pool, j, COUNT]))
+            prefetch(
+                header_of(cursors, columns, block, picks[pool, j, LANE], picks[pool, j, AGENT], picks[pool, j, COUNT])
+            )
             lane, start = picks[pool, i, LANE], picks[pool, i, COUNT]
             relabeled[pool, i] = uniform(random) < ratio
             goal = first = last = -1
             if relabeled[pool, i]:
                 for member in range(members):  # The life that ends last, of those acting at the start.
                     agent = team[member] if len(team) else picks[pool, i, AGENT]
-                    low, high = _life(cursors, columns, block, tracks, spans, first_track[agent] + lane, lane, agent, start)
+                    low, high = _life(
+                        cursors, columns, block, tracks, spans, first_track[agent] + lane, lane, agent, start
+                    )
                     if high > start and (high > last or (high == last and low < first)):
                         first, last = low, high
                 least = start + 1 if strategy == _FUTURE else first if strategy == _EPISODE else last
@@ -200,9 +216,11 @@ def _choose(
                         count += 0 if acts else limit
                         if not load_u8(header_of(cursors, columns, block, lane, agent, count) + STATUS) & OBSERVED:
                             continue
-                        first, last = _life(cursors, columns, block, tracks, spans, first_track[agent] + lane, lane, agent, count)
+                        first, last = _life(
+                            cursors, columns, block, tracks, spans, first_track[agent] + lane, lane, agent, count
+                        )
                         limit = limit if acts else 0
-                    goals[slot, cell], windows[slot, cell] = min(max(goal, first), last), min(limit, last - count)
+                    goals[slot, cell], windows[slot, cell] = (min(max(goal, first), last), min(limit, last - count))
                     total += windows[slot, cell]
     return total
 

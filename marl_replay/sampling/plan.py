@@ -19,6 +19,7 @@ from marl_replay.store.layout import MASK, partition
 from marl_replay.store.spaces import Spec
 
 _MOST_PREFETCHED = 768  # Bytes on either side of a row. Beyond, the processor sees the pattern by itself.
+_CHUNK_BYTES = 1 << 15
 _SCALARS = {
     "index": gather.INDEX,
     "reward": gather.REWARD,
@@ -28,6 +29,7 @@ _SCALARS = {
     "alive": gather.ALIVE,
     "next_alive": gather.NEXT_ALIVE,
     "team_discount": gather.TEAM_DISCOUNT,
+    "valid": gather.VALID,
     "_age": gather.AGE,
     "_next_age": gather.NEXT_AGE,
     "_window": gather.WINDOW,
@@ -65,14 +67,24 @@ def flat_signature(space: Any) -> Hashable:
 class Plan:
     """How to gather one kind of batch from one layout."""
 
-    def __init__(self, core: Core, agents: list[int], joint: bool, agent_axis: bool, options: Options, request: Request):
-        self.core, self.columns, self.agents, self.options, self.request = core, core.columns, agents, options, request
+    def __init__(
+        self, core: Core, agents: list[int], joint: bool, agent_axis: bool, options: Options, request: Request
+    ):
+        self.core, self.columns, self.agents, self.options, self.request = (
+            core,
+            core.columns,
+            agents,
+            options,
+            request,
+        )
         layout, schema = core.layout, core.layout.schema
         names = [layout.agents[agent] for agent in agents]
         observation_spaces = [schema.observation_spaces[name] for name in names]
         action_spaces = [schema.action_spaces[name] for name in names]
         self.delays = [options.delay_of(name) for name in names]
-        flat = zip(map(flat_signature, observation_spaces), map(flat_signature, action_spaces), self.delays, strict=True)
+        flat = zip(
+            map(flat_signature, observation_spaces), map(flat_signature, action_spaces), self.delays, strict=True
+        )
         self.form = form = Form(
             agents=names,
             agent_axis=agent_axis,
@@ -90,7 +102,9 @@ class Plan:
             alike=partition(flat),
         )
         if form.pooled and len(form.alike) > 1 and (options.delay is not None or options.prev_action):
-            raise ValueError(f"Pooling {names_in_words(names)} with delay or prev_action needs equal spaces and delays.")
+            raise ValueError(
+                f"Pooling {names_in_words(names)} with delay or prev_action needs equal spaces and delays."
+            )
         self._copies: dict[int, list[list[int]]] = {agent: [] for agent in agents}
         self.compressed: list[tuple[Any, int, int]] = []
         """For each compressed leaf: its frames, the output with their handles, and the output to fill."""
@@ -204,7 +218,7 @@ class Plan:
         elif mode == gather.OBSERVATIONS and entry[gather.FRAMES] == 1 and not lag:
             mode = gather.ONE
         elif mode == gather.MASK:
-            entry[gather.SIZE], entry[gather.CODE] = math.prod(column.leaf.shape), number_code(column.leaf.dtype)
+            entry[gather.SIZE], entry[gather.CODE] = (math.prod(column.leaf.shape), number_code(column.leaf.dtype))
         entry[gather.MODE] = mode
         self._copies[agent].append([*entry, output, place])
 
@@ -228,12 +242,18 @@ class Plan:
             "_age" in form.fields,
             min(header + lookback * stride, _MOST_PREFETCHED),
             min(options.n_step * stride, _MOST_PREFETCHED),
+            # Few enough that what one copy has read is still in the cache for the next.
+            np.clip(
+                _CHUNK_BYTES // max((copies[..., gather.SIZE] * copies[..., gather.FRAMES]).max(), 1),
+                1,
+                gather.MOST_CELLS,
+            ),
         )
         for name, position in _SCALARS.items():
-            if name in form.fields and not (name == "index" and form.timed):
+            if name in form.fields:
                 constants[position] = sheet.offsets[sheet.numbers[name]]
         constants[gather.SLOTS :] = self.agents[: len(form.members)]
-        complete = not (self.compressed or form.timed or {"weight", "relabeled", "agent_index"} & form.fields.keys())
+        complete = not (self.compressed or {"weight", "relabeled", "agent_index"} & form.fields.keys())
         return Sized(self, sheet, constants, copies, complete)
 
 

@@ -89,7 +89,7 @@ class Priorities:
         if len(values) != sizes.sum() or not ((values >= 0) & (values <= _MOST)).all():
             raise ValueError("its priorities are damaged")
         self.beta, self.highest[:] = float(state["beta"]), state["highest"]
-        self.entered[:, 0], self.entered[:, 1] = np.maximum(entered[:, 0], entered[:, 1] - self.block), entered[:, 1]
+        self.entered[:, 0], self.entered[:, 1] = (np.maximum(entered[:, 0], entered[:, 1] - self.block), entered[:, 1])
         from_end = sizes.cumsum().repeat(sizes) - np.arange(len(values))
         self.trees[self._leaves()] = values[from_end <= self.block]
         for tree in self.trees:
@@ -203,7 +203,7 @@ def _draw(
             leaf = picks[pool, i, COUNT]
             k = pool * per_pool + leaf // block
             picks[pool, i, AGENT], picks[pool, i, LANE] = tracks[k, OWNER], tracks[k, ON_LANE]
-            picks[pool, i, COUNT], picks[pool, i, LIMIT] = tracks[k, LOW] + (leaf - tracks[k, LOW]) % block, n_step
+            picks[pool, i, COUNT], picks[pool, i, LIMIT] = (tracks[k, LOW] + (leaf - tracks[k, LOW]) % block, n_step)
             mass[pool, i] = tree[leaf]
 
 

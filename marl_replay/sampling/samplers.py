@@ -1,6 +1,6 @@
 """The three samplers. They differ only in what one draw is; the stages are shared.
 
-    catalog -> uniform or priority -> windows -> hindsight -> gather -> Batch
+catalog -> uniform or priority -> windows -> hindsight -> gather -> Batch
 """
 
 import functools
@@ -20,7 +20,7 @@ from marl_replay.sampling.device import Device
 from marl_replay.sampling.gather import PLACES, gather
 from marl_replay.sampling.hindsight import Relabeller, check_goals
 from marl_replay.sampling.options import Keywords, Options
-from marl_replay.sampling.picks import AGENT, COUNT, LANE, random_state
+from marl_replay.sampling.picks import AGENT, random_state
 from marl_replay.sampling.plan import Plan, Request, Sized
 from marl_replay.sampling.prefetch import Prefetcher
 from marl_replay.sampling.priority import Priorities, weigh
@@ -199,8 +199,8 @@ class Sampler:
     def _unroll(self, request: Request, picks: np.ndarray, burn_in: int, length: int | None, priorities: Any) -> Batch:
         """Sequences from `picks`, of `length` or else to their episodes' ends."""
         catalog, bounds = self._catalog, np.empty((*picks.shape[:2], 2), np.int64)
-        windows.episode_bounds(catalog.tracks, catalog.spans, catalog.first_track, picks, bounds)
-        time = burn_in + (length or int((bounds[..., 1] - picks[..., COUNT]).max()))
+        longest = windows.episode_bounds(catalog.tracks, catalog.spans, catalog.first_track, picks, bounds)
+        time = burn_in + (length or longest)
         cells = np.empty((len(picks), picks.shape[1] * time, 4), np.int64)
         windows.unroll(catalog.bits, catalog.first_track, picks, bounds, burn_in, cells)
         return self._gather(self._size(request, (picks.shape[1], time)), picks, cells, priorities)
@@ -231,34 +231,34 @@ class Sampler:
 
         pinned = device.pinned(sheet.nbytes) if device and device.pins else None
         block = np.empty(sheet.nbytes, np.uint8) if pinned is None else pinned.numpy()
-        gather(core.cursors, core.columns, sized.constants, sized.copies, self._gamma, cells, goals, self._places, block)
+        gather(
+            core.cursors,
+            core.columns,
+            sized.constants,
+            sized.copies,
+            self._gamma,
+            picks,
+            cells,
+            goals,
+            self._places,
+            block,
+        )
         arrays = sheet.cut(block)
         if not sized.complete:
-            self._complete(sized, arrays, picks, cells, priorities)
+            self._complete(sized, arrays, picks, priorities)
         if correct:
             correct(lambda name: arrays[sheet.numbers[name]])
         return Batch(sheet, block, arrays, device, pinned)
 
-    def _complete(self, sized: Sized, arrays: Any, picks: np.ndarray, cells: np.ndarray, priorities: Any) -> None:
+    def _complete(self, sized: Sized, arrays: Any, picks: np.ndarray, priorities: Any) -> None:
         """Fill in the outputs that do not come from the store's rows as they are."""
         numbers = sized.sheet.numbers
         for frames, handles, output in sized.plan.compressed:
             frames.expand(arrays[handles], arrays[output])
-        if "valid" in numbers:
-            valid, index = arrays[numbers["valid"]], arrays[numbers["index"]]
-            np.greater_equal(cells[..., COUNT].reshape(valid.shape), 0, out=valid)
-            np.matmul(picks[..., : COUNT + 1], self._index_of_pick, out=index.reshape(picks.shape[:2]))
         if "agent_index" in numbers:
             arrays[numbers["agent_index"]][:] = self._catalog.first_track[picks[0, :, AGENT]] // self._core.lanes
         if priorities is not None:
             weigh(priorities, self.beta, arrays[numbers["weight"]].reshape(priorities.shape))
-
-    @functools.cached_property
-    def _index_of_pick(self) -> np.ndarray:
-        """`index` is (count * agents + agent) * lanes + lane."""
-        factors = np.empty(3, np.int64)
-        factors[[AGENT, LANE, COUNT]] = self._core.lanes, 1, self._core.lanes * len(self._core.layout.agents)
-        return factors
 
     # Priorities
 

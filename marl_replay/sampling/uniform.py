@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from marl_replay._native import kernel, load_i32
+from marl_replay._native import kernel, load_i32, unsigned
 from marl_replay.sampling.catalog import (
     BEFORE,
     END,
@@ -41,15 +41,15 @@ def draw_steps(
         while i < picks.shape[1]:
             state, fraction = advance(state)
             rank = int(fraction * (rows if dense else steps))
-            k = np.uint64(find_track(tracks, first, size, ROWS_UP_TO if dense else STEPS_UP_TO, rank))
+            k = unsigned(find_track(tracks, first, size, ROWS_UP_TO if dense else STEPS_UP_TO, rank))
             if dense:  # Most rows are steps: the rank is a row's, and if that is no step it is drawn again.
                 count = tracks[k, HIGH] - (tracks[k, ROWS_UP_TO] - rank)
             else:  # Few are: the rank is a step's, so look for its span.
                 rank = tracks[k, STEPS] - (tracks[k, STEPS_UP_TO] - rank)
                 span = find_span(tracks, spans, k, BEFORE, rank)
                 count = span_field(spans, k, span, START) + rank - span_field(spans, k, span, BEFORE)
-            pick = picks[pool, np.uint64(i)]
-            pick[AGENT], pick[LANE], pick[COUNT], pick[LIMIT] = tracks[k, OWNER], tracks[k, ON_LANE], count, n_step
+            pick = picks[pool, unsigned(i)]
+            pick[AGENT], pick[LANE], pick[COUNT], pick[LIMIT] = (tracks[k, OWNER], tracks[k, ON_LANE], count, n_step)
             if is_drawable(bits, k, count):
                 i += 1
         random[0] = state
@@ -59,7 +59,14 @@ def count_episodes(catalog: Catalog) -> np.ndarray:
     """For each pool, how many episodes have ended and are wholly held."""
     core = catalog.core
     _count_episodes(
-        core.cursors, core.columns, core.block, catalog.teams, catalog.joint, catalog.pools, catalog.tracks, catalog.spans
+        core.cursors,
+        core.columns,
+        core.block,
+        catalog.teams,
+        catalog.joint,
+        catalog.pools,
+        catalog.tracks,
+        catalog.spans,
     )
     return catalog.totals(EPISODES_UP_TO)
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from marl_replay._native import kernel, load_i32, load_u8, prefetch
+from marl_replay._native import kernel, load_i32, load_u8, prefetch, unsigned
 from marl_replay.sampling.catalog import END, EPISODE, FIRST, START, STOP, find_span, is_drawable, span_field
 from marl_replay.sampling.picks import AGENT, COUNT, LANE, LIMIT
 from marl_replay.store.rows import AGE, HEAD, IS_STEP, OBSERVED, STATUS, TERMINATED, TRUNCATED, header_of
@@ -11,8 +11,12 @@ from marl_replay.store.rows import AGE, HEAD, IS_STEP, OBSERVED, STATUS, TERMINA
 @kernel
 def episode_bounds(
     tracks: np.ndarray, spans: np.ndarray, first_track: np.ndarray, picks: np.ndarray, bounds: np.ndarray
-) -> None:
-    """For each pick, the counts `first <= count < stop` of the drawable part of its life or joint episode."""
+) -> int:
+    """For each pick, the counts `first <= count < stop` of the drawable part of its life or joint episode.
+
+    Returns the most steps from a pick to its stop.
+    """
+    longest = 0
     for pool in range(len(picks)):
         for i in range(picks.shape[1]):
             k = first_track[picks[pool, i, AGENT]] + picks[pool, i, LANE]
@@ -24,6 +28,8 @@ def episode_bounds(
                 last += 1
             bounds[pool, i, 0] = span_field(spans, k, first, START)
             bounds[pool, i, 1] = span_field(spans, k, last, STOP)
+            longest = max(longest, bounds[pool, i, 1] - picks[pool, i, COUNT])
+    return longest
 
 
 @kernel
@@ -34,14 +40,13 @@ def unroll(
     time = cells.shape[1] // picks.shape[1]
     for pool in range(len(picks)):
         for i in range(picks.shape[1]):
-            agent, lane = picks[pool, i, AGENT], picks[pool, i, LANE]
+            agent, lane, start, limit = picks[pool, i]
+            track, first, stop = unsigned(first_track[agent] + lane), bounds[pool, i, 0], bounds[pool, i, 1]
+            own = cells[pool, i * time : (i + 1) * time]
             for position in range(time):
-                count, cell = picks[pool, i, COUNT] - burn_in + position, i * time + position
-                inside = bounds[pool, i, 0] <= count < bounds[pool, i, 1]
-                valid = inside and is_drawable(bits, first_track[agent] + lane, count)
-                cells[pool, cell, AGENT], cells[pool, cell, LANE] = agent, lane
-                cells[pool, cell, COUNT] = count if valid else -1
-                cells[pool, cell, LIMIT] = picks[pool, i, LIMIT]
+                count = start - burn_in + position
+                own[position, AGENT], own[position, LANE], own[position, LIMIT] = agent, lane, limit
+                own[position, COUNT] = count if first <= count < stop and is_drawable(bits, track, count) else -1
 
 
 @kernel
@@ -54,7 +59,9 @@ def stop_where_team_changes(
         for i in range(cells.shape[1]):
             ahead = min(i + 8, cells.shape[1] - 1)
             for step in range(min(cells[0, ahead, LIMIT], 4)):
-                prefetch(header_of(cursors, columns, block, cells[0, ahead, LANE], agent, cells[0, ahead, COUNT] + step))
+                prefetch(
+                    header_of(cursors, columns, block, cells[0, ahead, LANE], agent, cells[0, ahead, COUNT] + step)
+                )
             lane, count = cells[0, i, LANE], cells[0, i, COUNT]
             if count < 0:
                 continue

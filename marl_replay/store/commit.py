@@ -16,11 +16,13 @@ from marl_replay._native import (
     load_i64,
     load_number,
     load_u8,
+    memcpy,
     memset,
     prefetch,
     store_f32,
     store_i32,
     store_u8,
+    unsigned,
 )
 from marl_replay.store.rows import (
     ACTED,
@@ -44,6 +46,7 @@ from marl_replay.store.rows import (
     SHARED,
     SIZE,
     STAGED,
+    START,
     STATUS,
     STEPS_EVER,
     STEPS_HELD,
@@ -51,8 +54,6 @@ from marl_replay.store.rows import (
     TAIL,
     TERMINATED,
     TRUNCATED,
-    header_of,
-    row_of,
 )
 
 # ADD is a step. CHAIN is a step after which a flagged agent lives on at once: its next life's first
@@ -66,137 +67,92 @@ BLOCK, TURN_BASED, DURABLE, SLOT_SIZE, VERSION, WRITING = range(6)
 # What `commit` refuses. It returns (slot * agents + agent) * 8 + fault, or 0.
 NO_EPISODE, NO_OBSERVATION, BAD_REWARD, BAD_ACTION = 1, 2, 3, 4
 
-# limits[agent, k]: one element of an action. Its slot offset, number code (0 ends the list) and range.
+# limits[agent, k]: one element of an action. Its slot offset, number code (0: no element) and range.
 OFFSET, CODE, LOW, HIGH = range(4)
 
 REWARDS = 16
 
 
 @helper
-def _action_fits(slot: int, limits: np.ndarray, agent: int) -> bool:
-    for k in range(limits.shape[1]):
-        code = int(limits[agent, k, CODE])
-        if code == 0:
-            break
-        value = load_number(slot + int(limits[agent, k, OFFSET]), code)
-        if not limits[agent, k, LOW] <= value <= limits[agent, k, HIGH]:
-            return False
-    return True
-
-
-@helper
 def _fault(slot: int, cursors: np.ndarray, limits: np.ndarray, turn_based: bool) -> int:
-    """agent * 8 + fault for the first thing wrong with a step, or 0."""
-    lane, agents = load_i64(slot + 8), cursors.shape[1]
-    given = slot + REWARDS + 10 * agents
-    fault = NO_EPISODE
-    for agent in range(agents):
-        if not cursors[lane, agent, ALIVE]:
+    """agent * 8 + fault for the first thing wrong with a step, or 0. `cursors` are the lane's."""
+    given, fault = slot + REWARDS + 10 * len(cursors), NO_EPISODE
+    for agent in range(len(cursors)):
+        if not cursors[agent, ALIVE]:
             continue
         fault = 0
         if not load_u8(given + agent):
-            if not turn_based:
-                return agent * 8 + NO_OBSERVATION
-        elif not abs(np.float32(load_f64(slot + REWARDS + 8 * agent))) < np.inf:
+            if turn_based:
+                continue
+            return agent * 8 + NO_OBSERVATION
+        if not abs(np.float32(load_f64(slot + REWARDS + 8 * agent))) < np.inf:
             return agent * 8 + BAD_REWARD
-        elif not _action_fits(slot, limits, agent):
-            return agent * 8 + BAD_ACTION
+        for k in range(limits.shape[1]):
+            offset, code = int(limits[agent, k, OFFSET]), int(limits[agent, k, CODE])
+            if code and not limits[agent, k, LOW] <= load_number(slot + offset, code) <= limits[agent, k, HIGH]:
+                return agent * 8 + BAD_ACTION
     return fault
 
 
 @helper
-def _copy_role(slot: int, columns: np.ndarray, agent: int, row: int, role: int) -> None:
-    for column in range(1, columns.shape[1]):
-        if columns[agent, column, ROLE] == role:
-            target = columns[agent, column, ADDRESS] + row * columns[agent, column, STRIDE]
-            copy(target, slot + columns[agent, column, STAGED], columns[agent, column, SIZE])
-
-
-@helper
-def _append_row(
-    slot: int, cursors: np.ndarray, columns: np.ndarray, block: int, lane: int, agent: int, age: int
-) -> int:
-    """Write the track's next row; an `age` of -1 leaves it empty. Returns 1 if it replaced a held step."""
-    head = cursors[lane, agent, HEAD]
-    if head - cursors[lane, agent, TAIL] == block:  # Withdraw the oldest row before overwriting it.
-        cursors[lane, agent, TAIL] += 1
-        if cursors[lane, agent, TAIL] - cursors[lane, agent, ORIGIN] == block:
-            cursors[lane, agent, ORIGIN] += block
-    row = row_of(cursors, block, lane, agent, head)
-    header = columns[agent, 0, ADDRESS] + row * columns[agent, 0, STRIDE]
-    lost, stale = load_u8(header + IS_STEP), load_u8(header + STATUS) & OBSERVED
-    for column in range(1, columns.shape[1]):
-        role, size = columns[agent, column, ROLE], columns[agent, column, SIZE]
-        target = columns[agent, column, ADDRESS] + row * columns[agent, column, STRIDE]
-        if (role == SEEN and age >= 0) or (role == SHARED and agent == 0):
-            copy(target, slot + columns[agent, column, STAGED], size)
-        elif role == EPISODE_NUMBER:
-            store_i32(target, cursors[lane, 0, EPISODES])
-        elif stale and (role == SEEN or role == DONE):  # noqa: SIM109
-            memset(target, 0, size)
-    memset(header, 0, 12)
-    store_i32(header + AGE, max(age, 0))
-    store_u8(header + STATUS, (age >= 0) * OBSERVED + cursors[lane, agent, ACTED] * ACTED_BEFORE)
-    cursors[lane, agent, HEAD] = head + 1  # Publish it.
-    prefetch(header + columns[agent, 0, STRIDE])
-    prefetch(header + columns[agent, 0, STRIDE] + 64)
-    return lost
-
-
-@helper
 def _write(slot: int, cursors: np.ndarray, columns: np.ndarray, block: int, turn_based: bool) -> None:
-    operation, lane, agents = load_i64(slot), load_i64(slot + 8), cursors.shape[1]
-    flags = slot + REWARDS + 8 * agents
-    stepping = operation <= CHAIN
-    cursors[lane, 0, EPISODES] += operation == BEGIN
+    """Complete each agent's newest row as a step, if it acted, and give it a new one. `cursors` are the lane's."""
+    operation, agents = load_i64(slot), len(cursors)
+    flags, stepping = slot + REWARDS + 8 * agents, operation <= CHAIN
+    cursors[0, EPISODES] += operation == BEGIN
     steps = lost = 0
     for agent in range(agents):
+        cursor, headers, stride = cursors[agent], columns[agent, 0, ADDRESS], columns[agent, 0, STRIDE]
+        head, alive, acted, start = (cursor[HEAD], cursor[ALIVE], cursor[ACTED] * (operation != BEGIN), cursor[START])
+        position = head - cursor[ORIGIN]
+        new = start + (position - block if position >= block else position)
+        newest = (new if new > start else new + block) - 1
         given = operation != END and load_u8(flags + 2 * agents + agent) != 0
-        newest, alive = cursors[lane, agent, HEAD] - 1, cursors[lane, agent, ALIVE]
         terminated = stepping and load_u8(flags + agent) != 0
         ended = terminated or (stepping and load_u8(flags + agents + agent) != 0)
-        age = 0 if given and not ended else -1
-        if alive:
-            row = row_of(cursors, block, lane, agent, newest)
-            header = columns[agent, 0, ADDRESS] + row * columns[agent, 0, STRIDE]
-            if not stepping:
-                if load_i32(header + AGE) > 0:
-                    store_u8(header_of(cursors, columns, block, lane, agent, newest - 1) + TRUNCATED, 1)
-                alive = 0
-            elif given:
-                _copy_role(slot, columns, agent, row, DONE)
-                store_f32(header + REWARD, load_f64(slot + REWARDS + 8 * agent))
-                store_u8(header + IS_STEP, 1)
-                store_u8(header + TERMINATED, terminated)
-                store_u8(header + TRUNCATED, ended and not terminated)
-                steps += 1
-                chained = ended and operation == CHAIN
-                age = 0 if chained else min(load_i32(header + AGE) + 1, MAX_AGE)
-                alive = int(not ended)
-                cursors[lane, agent, ACTED] = not chained
-        if operation == BEGIN:
-            cursors[lane, agent, ACTED] = 0
-        cursors[lane, agent, ALIVE] = alive or age == 0
-        if operation != END and (age >= 0 or not turn_based):
-            lost += _append_row(slot, cursors, columns, block, lane, agent, age)
-    if not turn_based:
-        steps, lost = min(steps, 1), min(lost, 1)
-    cursors[lane, 0, STEPS_HELD] += steps - lost
-    cursors[lane, 0, STEPS_EVER] += steps
+        acts, age = alive != 0 and stepping and given, 0 if given and not ended else -1  # -1: an empty row.
 
+        header = headers + newest * stride
+        if acts:
+            store_f32(header + REWARD, load_f64(slot + REWARDS + 8 * agent))
+            store_u8(header + IS_STEP, 1)
+            store_u8(header + TERMINATED, terminated)
+            store_u8(header + TRUNCATED, ended and not terminated)
+            acted = 0 if ended and operation == CHAIN else 1
+            alive, age, steps = int(not ended), min(load_i32(header + AGE) + 1, MAX_AGE) * acted, steps + 1
+        elif alive and not stepping:
+            if load_i32(header + AGE) > 0:
+                store_u8(header + stride * (-1 if newest > start else block - 1) + TRUNCATED, 1)
+            alive = 0
+        cursor[ALIVE], cursor[ACTED] = alive or age == 0, acted
+        if operation == END or (age < 0 and turn_based):
+            continue
 
-@helper
-def _revise(slot: int, cursors: np.ndarray, columns: np.ndarray, block: int) -> None:
-    operation, lane, agents = load_i64(slot), load_i64(slot + 8), cursors.shape[1]
-    for agent in range(agents):
-        newest = cursors[lane, agent, HEAD] - 1
-        if operation == CLEAR:
-            for count in range(max(cursors[lane, agent, FLOOR], cursors[lane, agent, TAIL]), newest):
-                store_u8(header_of(cursors, columns, block, lane, agent, count) + IS_STEP, 0)
-            cursors[lane, agent, FLOOR] = max(newest, 0)
-            cursors[lane, agent, STEPS_HELD] = 0
-        elif load_u8(slot + REWARDS + 10 * agents + agent):
-            _copy_role(slot, columns, agent, row_of(cursors, block, lane, agent, newest), SEEN)
+        if head - cursor[TAIL] == block:  # Withdraw the oldest row before overwriting it.
+            cursor[TAIL] += 1
+            cursor[ORIGIN] += block * (cursor[TAIL] - cursor[ORIGIN] == block)
+        header = headers + new * stride
+        lost, stale = lost + load_u8(header + IS_STEP), load_u8(header + STATUS) & OBSERVED
+        for column in range(1, columns.shape[1]):
+            entry = columns[agent, column]
+            role, size, step, staged = entry[ROLE], entry[SIZE], entry[STRIDE], slot + entry[STAGED]
+            target = entry[ADDRESS] + new * step
+            if role == DONE and acts:
+                copy(target + (newest - new) * step, staged, size)
+            if (role == SEEN and age >= 0) or (role == SHARED and agent == 0):
+                copy(target, staged, size)
+            elif role == EPISODE_NUMBER:
+                store_i32(target, cursors[0, EPISODES])
+            elif stale and role != SHARED:
+                memset(target, 0, 8) if size == 8 else memset(target, 0, size)
+        memset(header, 0, 12)
+        store_i32(header + AGE, max(age, 0))
+        store_u8(header + STATUS, (age >= 0) * OBSERVED + acted * ACTED_BEFORE)
+        cursor[HEAD] = head + 1  # Publish it.
+        prefetch(header + stride)
+        prefetch(header + stride + 64)
+    cursors[0, STEPS_HELD] += steps - lost if turn_based else min(steps, 1) - min(lost, 1)
+    cursors[0, STEPS_EVER] += steps if turn_based else min(steps, 1)
 
 
 @kernel
@@ -211,24 +167,35 @@ def commit(
     block, turn_based, size = settings[BLOCK], settings[TURN_BASED] != 0, settings[SLOT_SIZE]
     live, agents = cursors[0], cursors.shape[2]
     for i in range(slots):
-        if load_i64(stage + i * size) <= CHAIN:
-            fault = _fault(stage + i * size, live, limits, turn_based)
-            if fault:
-                return i * agents * 8 + fault
+        lane = unsigned(load_i64(stage + i * size + 8))
+        fault = _fault(stage + i * size, live[lane], limits, turn_based) if load_i64(stage + i * size) <= CHAIN else 0
+        if fault:
+            return i * agents * 8 + fault
+        if settings[DURABLE]:
+            memcpy(cursors[1, lane].ctypes.data, live[lane].ctypes.data, 8 * agents * CURSOR_SIZE)
     if settings[DURABLE]:
-        for i in range(slots):
-            lane = load_i64(stage + i * size + 8)
-            for agent in range(agents):
-                for k in range(CURSOR_SIZE):
-                    cursors[1, lane, agent, k] = live[lane, agent, k]
         fence()
         settings[WRITING] = slots
         fence()
+
     for i in range(slots):
-        if load_i64(stage + i * size) <= END:
-            _write(stage + i * size, live, columns, block, turn_based)
-        else:
-            _revise(stage + i * size, live, columns, block)
+        slot = stage + i * size
+        operation, own = load_i64(slot), live[unsigned(load_i64(slot + 8))]
+        if operation <= END:
+            _write(slot, own, columns, block, turn_based)
+        for agent in range(agents if operation > END else 0):
+            cursor, headers, stride = own[agent], columns[agent, 0, ADDRESS], columns[agent, 0, STRIDE]
+            newest = cursor[HEAD] - 1
+            if operation == CLEAR:
+                for count in range(max(cursor[FLOOR], cursor[TAIL]), newest):
+                    store_u8(headers + (cursor[START] + (count - cursor[ORIGIN]) % block) * stride + IS_STEP, 0)
+                cursor[FLOOR], cursor[STEPS_HELD] = max(newest, 0), 0
+            elif load_u8(slot + REWARDS + 10 * agents + agent):
+                row = cursor[START] + (newest - cursor[ORIGIN]) % block
+                for entry in columns[agent]:
+                    if entry[ROLE] == SEEN:
+                        memcpy(entry[ADDRESS] + row * entry[STRIDE], slot + entry[STAGED], entry[SIZE])
+
     settings[VERSION] += 1
     if settings[DURABLE]:
         fence()

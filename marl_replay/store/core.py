@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from marl_replay.store import commit, rows
+from marl_replay.store import commit, quick, rows
 from marl_replay.store.frames import Frames
 from marl_replay.store.layout import Layout, Schema, Table
 from marl_replay.store.memory import Memory
@@ -22,6 +22,7 @@ class Core:
     stage: Stage
     columns: np.ndarray
     limits: np.ndarray
+    quick: np.ndarray
 
     def __init__(self, schema: Schema, memory: Memory) -> None:
         self.memory = memory
@@ -57,11 +58,11 @@ class Core:
         dtype = slot_dtype(layout)
         slots = self.memory.array("stage", (self.lanes * dtype.itemsize,), np.dtype(np.uint8), self.lanes)
         stage = Stage(layout, slots.view(dtype))
-        columns, limits = column_table(layout, stage, tables), stage.limits()
+        columns, limits, recipe = column_table(layout, stage, tables), stage.limits(), quick.recipe(stage)
         self.settings[commit.SLOT_SIZE] = dtype.itemsize
         self.memory.describe(layout)
         # One assignment, so that an interrupt cannot leave half of each layout.
-        vars(self).update(layout=layout, tables=tables, stage=stage, columns=columns, limits=limits)
+        vars(self).update(layout=layout, tables=tables, stage=stage, columns=columns, limits=limits, quick=recipe)
 
     def row_size(self) -> int:
         """The bytes of one row of all agents, uncompressed."""

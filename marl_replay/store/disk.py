@@ -144,7 +144,7 @@ def reopen(path: Any) -> Core:
     try:
         schema, _ = manifest.read(directory, manifest.LIVE)
         shape = (2, schema.lanes, len(schema.observation_spaces), rows.CURSOR_SIZE)
-        if not files.array("cursors", shape, np.dtype(np.int64)).any(axis=(0, 1, 2))[rows.EPISODES]:
+        if not files.array("cursors", shape, np.dtype(np.int64))[..., rows.EPISODES].any():
             files.existing = False  # It holds nothing, and may have died while settling its masks.
         core = Core(schema, files)
         files.existing = False

@@ -169,7 +169,9 @@ class Layout:
         shared = role == rows.SHARED
         compressed = self.schema.compress and kind == "obs" and leaf.path[:1] not in _NEVER_COMPRESSED
         dtype = np.dtype((leaf.dtype, leaf.shape))
-        self.tables.append(Table(f"{prefix}{kind}{number}", members[: 1 if shared else None], dtype, shared, compressed))
+        self.tables.append(
+            Table(f"{prefix}{kind}{number}", members[: 1 if shared else None], dtype, shared, compressed)
+        )
         return self.tables[-1]
 
     def _add_column(self, kind: str, number: int, members: tuple[int, ...], role: int, table: Table) -> None:

@@ -43,9 +43,15 @@ def mapped(stream: io.FileIO, shape: tuple[int, ...], dtype: np.dtype) -> np.nda
 
 def check_cursors(file: Path, cursors: np.ndarray, block: int, turn_based: bool) -> None:
     """Kernels trust the cursors with addresses, so those from a file must be possible ones."""
-    head, tail, floor, origin, alive = (cursors[..., k] for k in (rows.HEAD, rows.TAIL, rows.FLOOR, rows.ORIGIN, rows.ALIVE))
+    head, tail, floor, origin, alive = (
+        cursors[..., k] for k in (rows.HEAD, rows.TAIL, rows.FLOOR, rows.ORIGIN, rows.ALIVE)
+    )
     held = head - tail
-    sound = (cursors >= 0).all() and (cursors < 2**62).all() and (turn_based or (cursors[:, :1, :4] == cursors[..., :4]).all())
+    sound = (
+        (cursors >= 0).all()
+        and (cursors < 2**62).all()
+        and (turn_based or (cursors[:, :1, :4] == cursors[..., :4]).all())
+    )
     rings = (origin <= tail) & (tail - origin < block) & (held >= 0) & (held <= block) & (floor <= head)
     if not (sound and (rings & ((held == block) | (origin == tail)) & (alive <= np.minimum(held, 1))).all()):
         raise damaged(file, "is damaged: it holds impossible write positions")

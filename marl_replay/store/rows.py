@@ -56,9 +56,7 @@ def header_of(cursors: np.ndarray, columns: np.ndarray, block: int, lane: int, a
 
 
 @kernel
-def take(
-    cursors: np.ndarray, columns: np.ndarray, block: int, column: int, rows: np.ndarray, out: np.ndarray
-) -> None:
+def take(cursors: np.ndarray, columns: np.ndarray, block: int, column: int, rows: np.ndarray, out: np.ndarray) -> None:
     """Copy one column of `rows`, each an (agent, lane, count), into the bytes `out`."""
     for i in range(len(rows)):
         agent = rows[i, 0]

@@ -16,7 +16,9 @@ CHUNK = 1 << 22
 
 def capture(core: Core) -> tuple[Any, ...]:
     with core.lock:
-        tables = {table.name: [as_bytes(part).copy() for *_, part in core.filled(table)] for table in core.layout.tables}
+        tables = {
+            table.name: [as_bytes(part).copy() for *_, part in core.filled(table)] for table in core.layout.tables
+        }
         frames = {name: frames.copy() for name, frames in core.frames.items()}
         return core.layout.schema, core.cursors.copy(), tables, frames
 

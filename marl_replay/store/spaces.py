@@ -86,7 +86,7 @@ def to_numpy(value: Any) -> np.ndarray:
 
 def map_tree(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
     if isinstance(tree, dict):
-        return {key: map_tree(function, tree[key], *(other[key] for other in others)) for key in tree}
+        return {key: map_tree(function, tree[key], *[other[key] for other in others]) for key in tree}
     if isinstance(tree, tuple):
         return tuple(map_tree(function, *parts) for parts in zip(tree, *others, strict=True))
     return function(tree, *others)
@@ -133,7 +133,8 @@ class Spec:
 
     def build(self, arrays: Iterable[Any]) -> Tree:
         """One array per leaf, put together in the shape of the space."""
-        return map_tree(list(arrays).__getitem__, self._skeleton)
+        leaves = list(arrays)
+        return leaves[0] if self.is_leaf else map_tree(leaves.__getitem__, self._skeleton)
 
     def convert(self, value: Tree, lead: tuple[int, ...] = ()) -> list[np.ndarray]:
         """One checked array per leaf. Raises `Misfit`."""
@@ -162,7 +163,7 @@ def _split(skeleton: Tree, value: Any, parts: dict[int, Any], path: str) -> None
             raise Misfit(f"{where} is a {type(value).__name__}, but its space is a Dict")
         if value.keys() != skeleton.keys():
             raise Misfit(f"{where} has keys {list(value)}, but its space has {list(skeleton)}")
-    elif not (isinstance(value, tuple | list) or getattr(value, "ndim", 0)):
+    elif not (isinstance(value, tuple | list) or getattr(value, "ndim", 0) > 0):
         raise Misfit(f"{where} is a {type(value).__name__}, but its space is a Tuple")
     elif len(value) != len(skeleton):
         raise Misfit(f"{where} has {len(value)} parts, but its space has {len(skeleton)}")

@@ -3,8 +3,7 @@
 Nothing here touches a row, so a refusal or an interrupt leaves the store as it was.
 """
 
-import struct
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,13 +11,12 @@ import numpy as np
 from marl_replay._native import number_code
 from marl_replay._util import names_in_words
 from marl_replay.store import commit, rows
-from marl_replay.store.layout import LARGE, MASK, Layout, Table
+from marl_replay.store.layout import MASK, Layout, Table
 from marl_replay.store.spaces import Agent, Leaf, Misfit, Spec, Tree, array_space, map_tree, to_numpy
 
 LABELS = {"obs": "observation", "action": "action", "extras": "extras", "mask": MASK, "state": "state"}
 _REWARD = Spec(array_space((), np.float64)).leaves[0]
 _FLAG = Spec(array_space((), bool)).leaves[0]
-_NUMBERS = frozenset((int, float, np.float64, np.float32, np.int64, np.int32))
 _NOTHING: Mapping[Any, Any] = {}
 
 
@@ -95,13 +93,9 @@ class Stage:
             ]
             for kind in ("obs", "action", "extras")
         }
-        self.quick_step = _quick_step(self)
 
     def _views(self, agent: int, kind: str) -> list[np.ndarray]:
-        return [
-            self.fields[c.key][:, c.table.member(agent)]
-            for _, c in self.layout.find(agent, kind)
-        ]
+        return [self.fields[c.key][:, c.table.member(agent)] for _, c in self.layout.find(agent, kind)]
 
     def offset(self, agent: int, number: int) -> int:
         """Where in a slot the agent's value of a column is."""
@@ -301,58 +295,6 @@ def _flag(value: Any, label: str, agent: Agent) -> bool:
     if value is None or isinstance(value, bool | np.bool_):
         return bool(value)
     return scalar(value, label, agent, _FLAG)
-
-
-def _all_like(arrays: Collection[Any], leaf: Leaf) -> bool:
-    dtype, shape = leaf.dtype, leaf.shape
-    for array in arrays:  # noqa: SIM110  A generator would take twice as long.
-        if array.shape != shape or array.dtype != dtype:
-            return False
-    return True
-
-
-def _quick_step(stage: Stage) -> Callable[..., bool]:
-    """A function that stages the commonest step with one `struct` call, or returns False.
-
-    In that step all agents are there, in order, none is flagged, and nothing needs a cast. It accepts only
-    what `Stage.step` would, and leaves every refusal to it and to `commit`.
-    """
-    layout = stage.layout
-    columns = [column for column in layout.columns[0] if column.kind not in ("state", "episode")]
-    plain = layout.specs["obs"][0].is_leaf and layout.specs["action"][0].is_leaf and len(columns) == 2
-    if len(layout.groups) > 1 or not plain or layout.schema.info_masks or columns[0].leaf.nbytes > LARGE:
-        return lambda *_: False
-    obs, action = (column.leaf for column in columns)
-    names, count = list(layout.agents), len(layout.agents)
-    whole = action.shape == () and action.dtype == np.int64
-    flags_end, obs_at, action_at = commit.REWARDS + 11 * count, stage.offset(0, 1), stage.offset(0, 2)
-    pack = struct.Struct(
-        f"=qq{count}d{3 * count}s{obs_at - flags_end}x{count * obs.nbytes}s"
-        f"{action_at - obs_at - count * obs.nbytes}x" + (f"{count}q" if whole else f"{count * action.nbytes}s")
-    ).pack_into
-    slot = stage.slots.view(np.uint8).data
-    flags, unflagged, join = bytes(2 * count) + b"\1" * count, dict.fromkeys(names, False), b"".join
-
-    def quick_step(lane: int, actions: Any, observations: Any, rewards: Any, ends: Any, cuts: Any) -> bool:
-        try:
-            frames, moves, pay = observations.values(), actions.values(), rewards.values()
-            if (
-                [*observations] == names
-                and [*actions] == names
-                and [*rewards] == names
-                and ends == unflagged
-                and cuts == unflagged
-                and _NUMBERS.issuperset(map(type, pay))
-                and _all_like(frames, obs)
-                and (whole or _all_like(moves, action))
-            ):
-                pack(slot, 0, commit.ADD, lane, *pay, flags, join(frames), *(moves if whole else [join(moves)]))
-                return True
-        except (AttributeError, TypeError, ValueError, OverflowError, RuntimeError, struct.error):
-            pass
-        return False
-
-    return quick_step
 
 
 def column_table(layout: Layout, stage: Stage, arrays: Mapping[str, Any]) -> np.ndarray:

@@ -15,6 +15,7 @@ from marl_replay.store.episodes import Episode, walk
 from marl_replay.store.layout import MASK, make_schema
 from marl_replay.store.masks import settle_masks
 from marl_replay.store.memory import Memory
+from marl_replay.store.quick import stage_arrays, stage_dicts
 from marl_replay.store.spaces import Agent, Tree
 from marl_replay.store.stage import no_episode, refusal
 from marl_replay.store.views import Group, Views
@@ -170,9 +171,7 @@ class Store(Views):
     def _alive(self, lane: int) -> list[int]:
         return self._core.cursors[lane, :, rows.ALIVE].tolist()
 
-    def begin(
-        self, observations: ByAgent, infos: ByAgent | None = None, *, state: Tree = None, lane: int = 0
-    ) -> None:
+    def begin(self, observations: ByAgent, infos: ByAgent | None = None, *, state: Tree = None, lane: int = 0) -> None:
         """Start an episode with what `reset()` returned. The lane's open lives are truncated."""
         core, lane = self._core, self._lane(lane)
         with core.lock:
@@ -208,7 +207,8 @@ class Store(Views):
             lane = self._lane(lane)
         with core.lock:
             stage = core.stage
-            if extras or not stage.quick_step(lane, actions, observations, rewards, terminations, truncations):
+            dicts = id(actions), id(observations), id(rewards), id(terminations), id(truncations)
+            if extras or not stage_dicts(core.quick, lane, *dicts):
                 alive = self._alive(lane)
                 if not any(alive):
                     raise no_episode(lane)
@@ -312,8 +312,25 @@ class Store(Views):
         Raises:
             ValueError: as `add`. Nothing was stored, in any lane.
         """
+        core = self._core
+        if action_masks is state is extras is present is lanes is None and not core.stage.has_state:
+            with core.lock:
+                if stage_arrays(
+                    core.quick, id(actions), id(observations), id(rewards), id(terminations), id(truncations)
+                ):
+                    return core.commit(core.lanes)
         self._add_batch(
-            commit.ADD, actions, observations, rewards, terminations, truncations, action_masks, state, extras, present, lanes
+            commit.ADD,
+            actions,
+            observations,
+            rewards,
+            terminations,
+            truncations,
+            action_masks,
+            state,
+            extras,
+            present,
+            lanes,
         )
 
     def _add_batch(

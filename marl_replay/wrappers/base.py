@@ -11,6 +11,9 @@ from marl_replay.store import Store
 from marl_replay.store.spaces import Agent, Spec, Tree
 from marl_replay.store.stage import check_action, convert, refusal
 
+WHOLE = (int, np.int64)
+FAILED = "The last step or reset was refused or interrupted, which ended the episode. Call reset."
+
 
 class Recorder:
     """Mixed into a wrapper of the environment's own kind."""
@@ -25,9 +28,8 @@ class Recorder:
         self._numbers = {agent: layout.numbers[agent] for agent in agents}
         self._action_specs = {agent: layout.specs["action"][number] for agent, number in self._numbers.items()}
         self._choices = {
-            agent: range(int(spec.space.start), int(spec.space.start) + int(spec.space.n))
-            for agent, spec in self._action_specs.items()
-            if isinstance(spec.space, spaces.Discrete)
+            agent: (int(space.start), int(space.start) + int(space.n)) if isinstance(space, spaces.Discrete) else (0, 0)
+            for agent, space in store.action_spaces.items()
         }
         self._state_spec = layout.specs["state"][0]
         self._extra_specs = {name: Spec(space) for name, space in store.extra_spaces.items()}
@@ -57,7 +59,7 @@ class Recorder:
 
     def _copy_action(self, agent: Agent, action: Any) -> Tree:
         """Checked and copied before the step: the environment may change it, and cannot take a step back."""
-        if type(action) in (int, np.int64) and int(action) in self._choices.get(agent, ()):
+        if type(action) in WHOLE and self._choices[agent][0] <= action < self._choices[agent][1]:
             return action
         if action is None:
             raise refusal(f"action of {agent!r} is missing, though the agent is alive")
@@ -86,7 +88,7 @@ class Recorder:
     # A reset or step runs as: _risk(); try: ...; except BaseException: _abandon(); raise; _settle().
 
     def _risk(self) -> None:
-        self._blocked = "The last step or reset was refused or interrupted, which ended the episode. Call reset."
+        self._blocked = FAILED
 
     def _abandon(self) -> None:
         """The environment may have moved on without the store, so what is stored ends here."""

@@ -20,7 +20,11 @@ from marl_replay.wrappers import slots
 
 
 def delay_observations(
-    env: Any, delay: int | Mapping[Any, int], *, history: int | None = None, padding: Literal["zeros", "repeat"] = "zeros"
+    env: Any,
+    delay: int | Mapping[Any, int],
+    *,
+    history: int | None = None,
+    padding: Literal["zeros", "repeat"] = "zeros",
 ) -> Any:
     """Show each agent its observation of `delay` steps ago and its actions since, as one float32 vector.
 
@@ -51,7 +55,11 @@ class _Lens:
 
     def __init__(self, agent: Agent, seen: Any, done: Any, options: Options, lead: tuple[int, ...] = ()) -> None:
         self._agent, self._lead, self._specs = agent, lead, {"observation": Spec(seen), "action": Spec(done)}
-        self._delay, self._history, self._repeat = options.delay_of(agent), options.history or 1, options.padding == "repeat"
+        self._delay, self._history, self._repeat = (
+            options.delay_of(agent),
+            options.history or 1,
+            options.padding == "repeat",
+        )
         self._action_size = spaces.flatdim(done)
         size = self._history * spaces.flatdim(seen) + self._delay * self._action_size
         self.space = spaces.Box(-np.inf, np.inf, (size,), np.float32)
@@ -122,7 +130,9 @@ class DelayedParallel(_PerAgent, BaseParallelWrapper):
         return self._show({}, *self.env.reset(seed=seed, options=options))
 
     def step(self, actions: dict[Any, Any]) -> Any:
-        pasts = {a: (sight, self._lens(a).flat("action", actions[a])) for a, sight in self._sights.items() if a in actions}
+        pasts = {
+            a: (sight, self._lens(a).flat("action", actions[a])) for a, sight in self._sights.items() if a in actions
+        }
         observations, *outcome, infos = self.env.step(actions)
         shown, infos = self._show(pasts, observations, infos)
         return shown, *outcome, infos
@@ -145,7 +155,7 @@ class DelayedAEC(_PerAgent, BaseWrapper):
         return self._lens(agent).see(self._pasts.get(agent), self._observation(agent)).vectors()[0]
 
     @property
-    def infos(self) -> Any:  # type: ignore[override]
+    def infos(self) -> Any:
         def current(agent: Agent, info: Any) -> Any:
             masked = isinstance(self.env.observation_space(agent), spaces.Dict)
             return _with_mask(info, self._observation(agent)) if masked else info
@@ -227,7 +237,8 @@ class DelayedVector(_ShowsRecorder, VectorWrapper):
 
     def reset(self, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
         fresh = slots.reset_mask(self.env, None if self._supersuit else options)
-        observations, infos = self.env.reset(seed=seed, options=options)
+        result: Any = self.env.reset(seed=seed, options=options)
+        observations, infos = result
         infos = slots.supersuit_infos(self.env, infos) if self._supersuit else infos
         self._ended &= ~fresh
         return self._show(vars(self).get("_sight"), fresh, observations, infos)

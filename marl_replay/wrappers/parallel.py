@@ -4,12 +4,17 @@ from typing import Any
 
 from pettingzoo.utils.wrappers import BaseParallelWrapper
 
-from marl_replay.wrappers.base import Recorder
+from marl_replay.store.quick import STEADY, stage_dicts
+from marl_replay.wrappers.base import FAILED, WHOLE, Recorder
 
 
 class ParallelRecorder(Recorder, BaseParallelWrapper):
     _acting: list[Any]
     """The agents that are alive in the store."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._plain = self._state_spec is None
 
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         self._risk()
@@ -28,11 +33,26 @@ class ParallelRecorder(Recorder, BaseParallelWrapper):
         self._acting = [agent for agent in self._numbers if agent in first]
 
     def step(self, actions: dict[Any, Any]) -> Any:
-        self._check_ready()
-        moves = {agent: self._copy_action(agent, actions.get(agent)) for agent in self._acting}
-        self._risk()
+        # This runs with caches cold from the environment's step, so the common case is kept short.
+        if self._blocked:
+            self._check_ready()
+        moves, choices = {}, self._choices
+        for agent in self._acting:
+            action: Any = actions.get(agent)
+            plain = type(action) in WHOLE and choices[agent][0] <= action < choices[agent][1]
+            moves[agent] = action if plain else self._copy_action(agent, action)
+        self._blocked = FAILED
         try:
-            result = self.env.step(actions)
+            observations, rewards, ends, cuts, _ = result = self.env.step(actions)
+            core = self.store._core
+            with core.lock:
+                staged = self._plain and stage_dicts(
+                    core.quick, self._lane, id(moves), id(observations), id(rewards), id(ends), id(cuts)
+                )
+                if staged == STEADY and moves:
+                    core.commit()
+                    self._blocked = None
+                    return result
             self._add(moves, *result)
         except BaseException:
             self._abandon()
@@ -40,21 +60,24 @@ class ParallelRecorder(Recorder, BaseParallelWrapper):
         self._settle()
         return result
 
-    def _add(self, moves: Any, observations: Any, rewards: Any, terminations: Any, truncations: Any, infos: Any) -> None:
+    def _add(
+        self, moves: Any, observations: Any, rewards: Any, terminations: Any, truncations: Any, infos: Any
+    ) -> None:
         if not moves:  # The recorded agents are all gone, though the environment may bring one back.
-            back = [a for a in self.env.agents if a in self._numbers and not (terminations.get(a) or truncations.get(a))]
+            back = [
+                a for a in self.env.agents if a in self._numbers and not (terminations.get(a) or truncations.get(a))
+            ]
             if any(agent in observations for agent in back):
                 self._begin(observations, infos, back)
             return
         values = observations, rewards, terminations, truncations
-        steady = observations.keys() == rewards.keys() == terminations.keys() == truncations.keys() == moves.keys()
-        if not steady:  # Keep those who acted and those who join; drop dead agents' keys and "common".
+        if not observations.keys() == rewards.keys() == terminations.keys() == truncations.keys() == moves.keys():
+            # Keep those who acted and those who join; drop dead agents' keys and "common".
             kept = moves.keys() | (self._numbers.keys() & set(self.env.agents))
             values = tuple({agent: value for agent, value in part.items() if agent in kept} for part in values)  # type: ignore[assignment]
         state = None
         if self._state_spec:
             state = self._state(not self.env.agents and all(terminations.get(agent) for agent in moves))
         self.store.add(moves, *values, infos, state=state, extras=self._extras, lane=self._lane)
-        if not steady or any(terminations.values()) or any(truncations.values()):
-            alive = self.store._alive(self._lane)
-            self._acting = [agent for agent, number in self._numbers.items() if alive[number]]
+        alive = self.store._alive(self._lane)
+        self._acting = [agent for agent, number in self._numbers.items() if alive[number]]

@@ -46,7 +46,7 @@ class _VectorRecorder(Recorder, VectorWrapper):
 
     def _info(self, infos: Any, key: str, spec: Spec, wanted: np.ndarray, arrays: list[np.ndarray]) -> np.ndarray:
         """Copy the `wanted` slots' infos under `key` into `arrays`. Returns the slots that have none."""
-        values = infos.get(key) if isinstance(infos, dict) else None
+        values: Any = infos.get(key) if isinstance(infos, dict) else None
         clean = (lambda value: as_mask(value, spec)) if key == MASK else (lambda value: value)
         if hasattr(values, "shape") and values.dtype != object:
             found = wanted & to_numpy(infos.get(f"_{key}", True))
@@ -147,7 +147,10 @@ class _VectorRecorder(Recorder, VectorWrapper):
         if self._final_key and reset.any():
             final = [array.copy() for array in shown]
             if self._info(infos, self._final_key, self._obs_spec, reset, final).any():
-                raise refusal(f"A copy was reset, but the infos lack its {self._final_key}. Record beneath the wrapper that drops it")
+                raise refusal(
+                    f"A copy was reset, but the infos lack its {self._final_key}. "
+                    "Record beneath the wrapper that drops it"
+                )
         self._watch(final, rewards, terminations, truncations)
         if lanes.any():
             extras = dict(self._extras)
@@ -155,7 +158,9 @@ class _VectorRecorder(Recorder, VectorWrapper):
                 if name not in extras:
                     extras[name], missing = self._column(name, spec, infos, self._slots(lanes), reset)
                     if missing.any():
-                        raise refusal(f"extra {name!r} of {names_in_words(self._who)} is in neither set_extras nor the infos")
+                        raise refusal(
+                            f"extra {name!r} of {names_in_words(self._who)} is in neither set_extras nor the infos"
+                        )
             self.store.add_batch(
                 moves,
                 *self._by_lane((self._obs_spec.build(final), rewards, terminations != 0, truncations != 0), lanes),
@@ -213,7 +218,8 @@ class SuperSuitVectorRecorder(_VectorRecorder):
         self.env.step_async(actions)
 
     def step_wait(self) -> Any:
-        return self._record(*vars(self).pop("_started"), self.env.step_wait)
+        lanes, moves = vars(self).pop("_started")
+        return self._record(lanes, moves, self.env.step_wait)
 
     def _watch(self, final: list[np.ndarray], rewards: np.ndarray, terminations: Any, truncations: Any) -> None:
         if not self._hidden or not self._obs_spec.is_leaf or final[0][0].size < 2:
