@@ -8,7 +8,17 @@ from tests.reference import Reader, tree
 
 STEP_FIELDS = ["obs", "action_mask", "state", "prev_action", "delayed_obs", "recent_actions", "augmented_obs"]
 STEP_FIELDS += [f"next_{name}" for name in STEP_FIELDS]
-STEP_FIELDS += ["action", "reward", "terminated", "truncated", "discount", "extras", "alive", "next_alive", "team_discount"]
+STEP_FIELDS += [
+    "action",
+    "reward",
+    "terminated",
+    "truncated",
+    "discount",
+    "extras",
+    "alive",
+    "next_alive",
+    "team_discount",
+]
 ROUNDED = {"reward", "discount", "team_discount"}
 
 

@@ -23,7 +23,9 @@ def live(store, observations, rewards=None, ends=None, lane=0):
     for t, observation in enumerate(observations[1:]):
         end = ends if t == len(observations) - 2 else None
         reward = rewards[t] if rewards else 0
-        store.add(each(t % 3), each(observation), each(reward), each(end == "terminated"), each(end == "truncated"), lane=lane)
+        store.add(
+            each(t % 3), each(observation), each(reward), each(end == "terminated"), each(end == "truncated"), lane=lane
+        )
     return store
 
 

@@ -63,7 +63,7 @@ class Log:
     def __init__(self, store):
         """Takes only the store's settings."""
         self.agents, self.lanes, self.block = store.agents, store.lanes, store.capacity // store.lanes
-        self.seen, self.done, self.turn_based = store.observation_spaces, store.action_spaces, store.turn_based
+        self.seen, self.done, self.turn_based = (store.observation_spaces, store.action_spaces, store.turn_based)
         self.state_space, self.extra_spaces = store.state_space, store.extra_spaces
         self.lives = []
         self.open = {}  # (lane, agent) -> its life
@@ -209,7 +209,9 @@ class Reader:
         return life.o[min(max(row - life.row, first), life.T)]["achieved_goal"]
 
     def ask(self, function, life, t, goal):
-        return function(*(tree(lambda x: x[None], v) for v in (life.o[t + 1]["achieved_goal"], goal, life.extras[t])))[0]
+        return function(*(tree(lambda x: x[None], v) for v in (life.o[t + 1]["achieved_goal"], goal, life.extras[t])))[
+            0
+        ]
 
     def succeeds(self, life, t, goal_row, since):
         test = self.hindsight and self.hindsight.terminated_fn
@@ -283,7 +285,7 @@ class Reader:
             fields.update({f"next_{name}": value for name, value in self.sight(agent, *later, goal_row).items()})
             fields["action"] = cast(log.done[agent], life.a[t] if life else None)
             fields["reward"] = np.float32(reward)
-            fields["terminated"], fields["truncated"] = np.bool_(end == "terminated"), np.bool_(end == "truncated")
+            fields["terminated"], fields["truncated"] = (np.bool_(end == "terminated"), np.bool_(end == "truncated"))
             fields["discount"] = np.float32(self.gamma**m if life and end != "terminated" else 0)
             fields["first"] = np.bool_(life is not None and t == 0)
             if log.extra_spaces:

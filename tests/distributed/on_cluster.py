@@ -155,7 +155,9 @@ def test_unequal_shards_are_drawn_as_one_store_would_be(unequal):
 
 
 def test_priorities_and_weights_span_the_shards_and_resume(unequal):
-    sampler = distributed.AgentSampler(unequal, "b", priority=mr.Priority(alpha=1, beta=0.5, epsilon=0), seed=0, device="cpu")
+    sampler = distributed.AgentSampler(
+        unequal, "b", priority=mr.Priority(alpha=1, beta=0.5, epsilon=0), seed=0, device="cpu"
+    )
     every = sampler.all()
     sampler.update_priorities(every.index, 20 - every.obs)
     with pytest.raises(ValueError, match="NaN"):
@@ -198,7 +200,11 @@ def test_every_field_is_what_a_local_sampler_gives(turn_based):
             remote = getattr(distributed, kind)(service, **options)
             for batch in (remote.sample(8), remote.sample_sequences(4, 3), remote.sample_episodes(3)):
                 for agent in play.agents:
-                    local = mr.JointSampler(play.store, **options) if kind == "JointSampler" else mr.AgentSampler(play.store, agent, **options)
+                    local = (
+                        mr.JointSampler(play.store, **options)
+                        if kind == "JointSampler"
+                        else mr.AgentSampler(play.store, agent, **options)
+                    )
                     every = local.all()[agent]
                     rows = np.nonzero((batch[agent].index // 2 // 1024)[:, None] == every.index)[1]
                     for name in STEP_FIELDS:
@@ -220,15 +226,20 @@ def test_a_chunk_sent_twice_is_stored_once_and_a_gap_joins_nothing(ray):
             chunks.append(Chunk(0, core.epoch, len(chunks), writer.total_steps, {}, slots))
             core.waiting.clear()
 
-        ray.get([shard.write.remote(chunks[number]) for number in (0, 0, 2, 3)])
+        assert not ray.get(shard.write.remote(chunks[2], oldest=False))
+        assert all(ray.get([shard.write.remote(chunks[number], oldest=True) for number in (0, 0, 2, 3)]))
 
         batch, facts = distributed.AgentSampler(service).all(), service.stats()
-        assert (batch.obs.tolist(), batch.next_obs.tolist(), batch.truncated.tolist()) == ([1, 10], [2, 11], [True, False])
+        assert (batch.obs.tolist(), batch.next_obs.tolist(), batch.truncated.tolist()) == (
+            [1, 10],
+            [2, 11],
+            [True, False],
+        )
         assert (facts["repeated_chunks"], facts["lost_steps"]) == (1, 2)
 
         live(service.writer(0), [20, 21]).flush()
         with pytest.raises(RuntimeError, match="taken over"):
-            ray.get(shard.write.remote(chunks[1]))
+            ray.get(shard.write.remote(chunks[1], oldest=True))
 
 
 def test_a_stalled_shard_holds_its_collector_back(ray):

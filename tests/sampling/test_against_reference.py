@@ -13,7 +13,11 @@ KINDS = st.tuples(st.sampled_from(sorted(SEEN)), st.sampled_from(sorted(DONE)))
 
 @st.composite
 def cases(draw, kind, goals):
-    count, lanes, block = draw(st.integers(1, 3)), draw(st.integers(1, 3)), draw(st.sampled_from([8, 2, 3, 5, 13, 40]))
+    count, lanes, block = (
+        draw(st.integers(1, 3)),
+        draw(st.integers(1, 3)),
+        draw(st.sampled_from([8, 2, 3, 5, 13, 40])),
+    )
     alike = kind == "agent" or draw(st.booleans())
     play = RandomPlay(
         draw(st.integers(0, 2**32)),

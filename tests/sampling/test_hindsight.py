@@ -42,7 +42,11 @@ def test_a_success_for_the_old_goal_becomes_a_truncation_but_a_death_stands(desi
     batch = relabelled(climb(desired, "terminated"), strategy="episode", terminated_fn=reached).sample(200)
     i = pick(batch, step=2, goal=1)
 
-    assert (batch.terminated[i], batch.truncated[i], batch.discount[i]) == (terminated, not terminated, 0.5 * (not terminated))
+    assert (batch.terminated[i], batch.truncated[i], batch.discount[i]) == (
+        terminated,
+        not terminated,
+        0.5 * (not terminated),
+    )
 
 
 def test_hindsight_combines_with_priorities_history_and_windows():
@@ -50,7 +54,10 @@ def test_hindsight_combines_with_priorities_history_and_windows():
     batch = relabelled(store, strategy="final", history=2, n_step=2, priority=mr.Priority()).sample(50)
     i = pick(batch, step=1, goal=3)
 
-    assert (batch.obs["achieved_goal"][i].ravel().tolist(), batch.obs["desired_goal"][i].ravel().tolist()) == ([0, 1], [3, 3])
+    assert (batch.obs["achieved_goal"][i].ravel().tolist(), batch.obs["desired_goal"][i].ravel().tolist()) == (
+        [0, 1],
+        [3, 3],
+    )
     assert (batch.reward[i], batch.discount[i], batch.index[i]) == (-1, 0.25, mr.AgentSampler(store).all().index[1])
     assert (store.obs["desired_goal"][0, :4] == 9).all()
 

@@ -70,9 +70,14 @@ def test_a_sequence_takes_one_error():
 
 @given(st.integers(0, 2**32), st.sampled_from(["agent", "independent", "joint"]), st.sampled_from([3, 9, 70]))
 def test_frequencies_and_weights_follow_the_formula(seed, kind, block):
-    play, random = RandomPlay(seed, [("discrete", "box")] * 2, capacity=2 * block, lanes=2), np.random.default_rng(seed)
+    play, random = (
+        RandomPlay(seed, [("discrete", "box")] * 2, capacity=2 * block, lanes=2),
+        np.random.default_rng(seed),
+    )
     build = {"agent": mr.AgentSampler, "independent": mr.IndependentSampler, "joint": mr.JointSampler}[kind]
-    sampler = build(play.store, play.agents, history=2, priority=mr.Priority(alpha=0.7, beta=0.5, epsilon=0.1), seed=seed)
+    sampler = build(
+        play.store, play.agents, history=2, priority=mr.Priority(alpha=0.7, beta=0.5, epsilon=0.1), seed=seed
+    )
     pools = [mr.AgentSampler(play.store, a, history=2) for a in play.agents] if kind == "independent" else [sampler]
     known, highest, seen = [{} for _ in pools], [1.0] * len(pools), []
 
@@ -92,8 +97,10 @@ def test_frequencies_and_weights_follow_the_formula(seed, kind, block):
 
     if len(sampler):
         batch = sampler.sample(5000)
-        for priorities, index, weight in zip(known, np.atleast_2d(batch.index), np.atleast_2d(batch.weight), strict=True):
-            drawn, expected = np.array([priorities[i] for i in index.tolist()]), np.array(list(priorities.values()))
+        for priorities, index, weight in zip(
+            known, np.atleast_2d(batch.index), np.atleast_2d(batch.weight), strict=True
+        ):
+            drawn, expected = (np.array([priorities[i] for i in index.tolist()]), np.array(list(priorities.values())))
             counts = [(index == i).sum() for i in priorities]
             assert np.allclose(weight, (drawn / drawn.min()) ** -0.5)
             assert len(counts) == 1 or stats.chisquare(counts, expected / expected.sum() * 5000).pvalue > 1e-6

@@ -140,8 +140,9 @@ def test_nothing_to_draw_names_the_agent():
 
 @pytest.mark.parametrize(
     "options",
-    [{"n_step": 0}, {"n_step": 1.5}, {"history": 0}, {"history": 101}, {"delay": 100}, {"delay": -1}, {"delay": {"agent_0": 1}},
-     {"gamma": 1.1}, {"padding": "edge"}, {"priority": True}, {"hindsight": mr.Hindsight(max)}, {"device": "abacus"}, {"seed": -1}],
+    [{"n_step": 0}, {"n_step": 1.5}, {"history": 0}, {"history": 101}, {"delay": 100}, {"delay": -1},
+     {"delay": {"agent_0": 1}}, {"gamma": 1.1}, {"padding": "edge"}, {"priority": True},
+     {"hindsight": mr.Hindsight(max)}, {"device": "abacus"}, {"seed": -1}],
     ids=str,
 )  # fmt: skip
 def test_an_option_that_makes_no_sense_is_refused_at_once(options):

@@ -38,9 +38,15 @@ def same_as_log(play):
 
 
 @settings(max_examples=40)
-@given(st.integers(0, 999), st.integers(0, 70), st.booleans(), st.booleans(), st.sampled_from(["load", "mmap", "pickle", 4, 10, 60]))
+@given(
+    st.integers(0, 999),
+    st.integers(0, 70),
+    st.booleans(),
+    st.booleans(),
+    st.sampled_from(["load", "mmap", "pickle", 4, 10, 60]),
+)
 def test_a_copy_holds_the_same_steps_and_goes_on(tmp_path_factory, seed, calls, turn_based, compress, how):
-    play, path = rich(seed, turn_based=turn_based, compress=compress).run(calls), tmp_path_factory.mktemp("saved")
+    play, path = (rich(seed, turn_based=turn_based, compress=compress).run(calls), tmp_path_factory.mktemp("saved"))
     original = play.store
     original.save(path)
 
@@ -55,7 +61,10 @@ def test_a_copy_holds_the_same_steps_and_goes_on(tmp_path_factory, seed, calls, 
         play.store = mr.Store.load(path, mmap=how == "mmap")
 
     assert play.store.agents == original.agents and play.store.total_steps == original.total_steps
-    assert (play.store.observation_spaces, play.store.action_spaces) == (original.observation_spaces, original.action_spaces)
+    assert (play.store.observation_spaces, play.store.action_spaces) == (
+        original.observation_spaces,
+        original.action_spaces,
+    )
     if not isinstance(how, int):
         assert (play.store.group("a").reward == original.group("a").reward).all()
     same_as_log(play)
@@ -73,12 +82,25 @@ def test_the_checkpoint_of_format_1_opens_whole():
 
 def as_lists(store):
     batch = mr.JointSampler(store, history=2, n_step=2, gamma=0.5).all()
-    names = ["obs", "action", "reward", "next_obs", "terminated", "truncated", "action_mask", "state", "extras", "index"]
+    names = [
+        "obs",
+        "action",
+        "reward",
+        "next_obs",
+        "terminated",
+        "truncated",
+        "action_mask",
+        "state",
+        "extras",
+        "index",
+    ]
 
     def listed(value):
         return None if value is None else tree(lambda x: x.reshape(len(x), -1)[:, :4].tolist(), value)
 
-    return json.loads(json.dumps({repr(a): {name: listed(getattr(batch[a], name)) for name in names} for a in store.agents}))
+    return json.loads(
+        json.dumps({repr(a): {name: listed(getattr(batch[a], name)) for name in names} for a in store.agents})
+    )
 
 
 def test_numpy_alone_reads_the_filled_rows(tmp_path):

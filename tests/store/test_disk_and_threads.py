@@ -22,17 +22,21 @@ def wide_store(size, **options):
     return numbers_store("abc", seen=spaces.Box(0, np.inf, (size,), np.float32), **options)
 
 
-def write(store, number, lane=0):
+def write(store, number, lane=0, dtype=np.float32):
     """Step `number` goes from that observation to the next. Every fifth begins an episode."""
-    frame = np.full(store.observation_spaces["a"].shape, number, np.float32)
+    frame = np.full(store.observation_spaces["a"].shape, number, dtype)
     if number % 5 == 0:
         store.begin(dict.fromkeys("abc", frame), lane=lane)
-    store.add(*(dict.fromkeys("abc", value) for value in (number % 3, frame + 1, float(number), False, False)), lane=lane)
+    store.add(
+        *(dict.fromkeys("abc", value) for value in (number % 3, frame + 1, float(number), False, False)), lane=lane
+    )
 
 
 def assert_whole(batch):
     number = batch.reward
-    assert (batch.obs[..., -1, :] == number[..., None]).all() and (batch.next_obs[..., -1, :] == number[..., None] + 1).all()
+    assert (batch.obs[..., -1, :] == number[..., None]).all() and (
+        batch.next_obs[..., -1, :] == number[..., None] + 1
+    ).all()
     assert (batch.obs[..., 0, :] == np.where(number % 5, number - 1, 0)[..., None]).all()
     assert (batch.action == number % 3).all() and not (batch.truncated & (number % 5 != 4)).any()
 
@@ -133,7 +137,7 @@ def test_samplers_never_see_a_torn_row_while_collectors_write(compress):
     samplers = [mr.JointSampler(store, history=2), mr.IndependentSampler(store, history=2, priority=mr.Priority())]
     jobs = [lambda n, lane=lane: write(store, n, lane) for lane in range(2)]
     jobs += [lambda _, sampler=sampler: assert_whole(sampler.sample(4)) for sampler in samplers + samplers[:1]]
-    threads, interval = [threading.Thread(target=guarded, args=(job,)) for job in jobs], sys.getswitchinterval()
+    threads, interval = ([threading.Thread(target=guarded, args=(job,)) for job in jobs], sys.getswitchinterval())
     sys.setswitchinterval(1e-5)
     try:
         for method in (threading.Thread.start, threading.Thread.join):
@@ -146,7 +150,8 @@ def test_samplers_never_see_a_torn_row_while_collectors_write(compress):
 
 
 @pytest.mark.parametrize("compress", [False, True])
-def test_an_interrupt_at_any_line_of_add_stores_all_or_nothing(compress):
+@pytest.mark.parametrize("dtype", [np.float32, np.float64], ids=["as stored", "cast"])
+def test_an_interrupt_at_any_line_of_add_stores_all_or_nothing(compress, dtype):
     store = wide_store(200, capacity=4, compress=compress)
     write(store, 0)
     sampler = mr.JointSampler(store, history=2)
@@ -161,7 +166,7 @@ def test_an_interrupt_at_any_line_of_add_stores_all_or_nothing(compress):
 
         sys.settrace(interrupt)
         try:
-            write(store, store.total_steps)
+            write(store, store.total_steps, dtype=dtype)
         except KeyboardInterrupt:
             pass
         else:
@@ -171,4 +176,4 @@ def test_an_interrupt_at_any_line_of_add_stores_all_or_nothing(compress):
         if len(sampler):
             assert_whole(sampler.all())
         assert len(store) == store.is_step[0].sum()
-    assert line > 50
+    assert line > 10

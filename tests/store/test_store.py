@@ -76,7 +76,9 @@ def test_a_capacity_beyond_memory_warns_and_one_beyond_reach_fails_both_with_the
             numbers_store(capacity=capacity, seen=frame)
 
 
-@pytest.mark.parametrize("seen", [spaces.Box(0, 1, (18,)), spaces.Box(0, 9, (3,), np.uint8), spaces.Box(0, 9, (84, 84), np.uint8)])
+@pytest.mark.parametrize(
+    "seen", [spaces.Box(0, 1, (18,)), spaces.Box(0, 9, (3,), np.uint8), spaces.Box(0, 9, (84, 84), np.uint8)]
+)
 def test_a_row_takes_at_most_16_bytes_beyond_its_data(seen):
     store = numbers_store(["a", "b"], seen=seen)
 
@@ -100,7 +102,9 @@ def test_values_are_copied_and_tensors_let_go():
     store = mr.Store({"a": spaces.Box(0, 9, (2,))}, {"a": spaces.Box(0, 9, (2,))}, 10)
     first, action = np.array([1, 2], np.float32), torch.ones(2, requires_grad=True) * 2
     store.begin({"a": first})
-    store.add({"a": action}, {"a": [action[0], 4]}, {"a": action.sum()[None]}, {"a": torch.tensor(False)}, {"a": np.uint8(1)})
+    store.add(
+        {"a": action}, {"a": [action[0], 4]}, {"a": action.sum()[None]}, {"a": torch.tensor(False)}, {"a": np.uint8(1)}
+    )
     reference = weakref.ref(action)
 
     first[:] = 0
@@ -114,9 +118,18 @@ def test_values_are_copied_and_tensors_let_go():
 
 
 def fresh():
-    seen, done = spaces.Box(0, 255, (2,), np.uint8), {"a": spaces.Discrete(3, start=1), "b": spaces.Discrete(3, start=1)}
+    seen, done = (
+        spaces.Box(0, 255, (2,), np.uint8),
+        {"a": spaces.Discrete(3, start=1), "b": spaces.Discrete(3, start=1)},
+    )
     store = mr.Store(dict.fromkeys(done, seen), done, 2)
-    good = {"actions": 1, "observations": np.ones(2, np.uint8), "rewards": 0.5, "terminations": False, "truncations": False}
+    good = {
+        "actions": 1,
+        "observations": np.ones(2, np.uint8),
+        "rewards": 0.5,
+        "terminations": False,
+        "truncations": False,
+    }
     step = {name: dict.fromkeys(done, value) for name, value in good.items()}
     store.begin(step["observations"])
     store.add(**step)
@@ -128,14 +141,19 @@ def contents(store):
 
 
 BAD = {
-    "observation": [[0.5, 1], [300, 1], [-1, 1], [np.nan, 1], np.ones(3, np.uint8), np.ones((1, 2), np.uint8), 1, None, "ab", [1, [2]], {"x": 1}],
+    "observation": [[0.5, 1], [300, 1], [-1, 1], [np.nan, 1], np.ones(3, np.uint8), np.ones((1, 2), np.uint8),
+                    1, None, "ab", [1, [2]], {"x": 1}],
     "action": [0, 4, 1.5, np.nan, [1, 2], None, "1", 2**70, 1j],
     "reward": [np.nan, np.inf, 1e39, [1, 2], None, "1", 1j, 10**400],
     "termination": [[False, False], 0.5, "no", np.zeros(2, bool)],
 }  # fmt: skip
 
 
-@pytest.mark.parametrize(("field", "value"), [(field, value) for field, values in BAD.items() for value in values], ids=lambda x: repr(x)[:20])
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [(field, value) for field, values in BAD.items() for value in values],
+    ids=lambda x: repr(x)[:20],
+)
 def test_a_bad_value_is_refused_by_agent_and_field_and_nothing_changes(field, value):
     store, step = fresh()
     before = contents(store)
@@ -192,7 +210,11 @@ def test_state_and_extras_must_be_as_declared():
     with pytest.raises(ValueError, match="state is missing"):
         store.begin({"a": 0})
     store.begin({"a": 0}, state=1)
-    for extras, problem in (({}, "'p' of 'a' is in neither"), ({"p": 1, "q": 1}, "'q' of 'a' was not"), ({"p": [1, 2]}, r"'a' at \['p'\]")):
+    for extras, problem in (
+        ({}, "'p' of 'a' is in neither"),
+        ({"p": 1, "q": 1}, "'q' of 'a' was not"),
+        ({"p": [1, 2]}, r"'a' at \['p'\]"),
+    ):
         with pytest.raises(ValueError, match=problem):
             store.add(*step, state=1, extras={"a": extras})
     with pytest.raises(ValueError, match="no state_space"):
@@ -222,13 +244,19 @@ def test_add_batch_stores_what_add_does():
     for _ in range(60):
         lanes = random.permutation(3)[:2]
         obs, rewards, extra, state = *random.random((3, 2, 3)), random.random(2)
-        actions, masks, ends = random.integers(2, size=(2, 3)), random.integers(2, size=(2, 3, 2)), random.random((2, 2, 3)) < 0.2
+        actions, masks, ends = (
+            random.integers(2, size=(2, 3)),
+            random.integers(2, size=(2, 3, 2)),
+            random.random((2, 2, 3)) < 0.2,
+        )
         alive = np.array([by_dicts._alive(lane) for lane in lanes], bool)
         present, steps = alive | (random.random((2, 3)) < 0.5), alive.any(1).all()
         shared = {"action_masks": grouped(masks), "state": state, "present": present, "lanes": lanes}
         arrays = grouped(obs, lambda x: {"x": x})
         if steps:
-            by_arrays.add_batch(grouped(actions), arrays, rewards, *ends, extras=[{"p": p} for p in grouped(extra)], **shared)
+            by_arrays.add_batch(
+                grouped(actions), arrays, rewards, *ends, extras=[{"p": p} for p in grouped(extra)], **shared
+            )
         else:
             by_arrays.begin_batch(arrays, **shared)
         for i, lane in enumerate(lanes):
@@ -256,7 +284,9 @@ def test_one_bad_lane_refuses_the_whole_batch():
         ({"lanes": [0, 2]}, "lanes"),
     ):
         with pytest.raises(ValueError, match=problem):
-            store.add_batch(**dict.fromkeys(["actions", "observations", "rewards", "terminations", "truncations"], zeros) | change)
+            store.add_batch(
+                **dict.fromkeys(["actions", "observations", "rewards", "terminations", "truncations"], zeros) | change
+            )
         assert contents(store) == before
 
 
@@ -274,7 +304,10 @@ def test_episodes_are_those_that_have_ended_and_are_wholly_held(seed, turn_based
     ]
 
     walked = [
-        [(x.agent, x.reward.tolist(), "terminated" if x.terminated else "truncated", x.obs.tolist()) for x in episode.lives]
+        [
+            (x.agent, x.reward.tolist(), "terminated" if x.terminated else "truncated", x.obs.tolist())
+            for x in episode.lives
+        ]
         for episode in play.store.episodes()
     ]
 
@@ -286,7 +319,9 @@ def test_episodes_are_those_that_have_ended_and_are_wholly_held(seed, turn_based
 
 def test_a_compressed_store_is_smaller_and_says_that_it_has_no_obs_view():
     frames = np.zeros((300, 84, 84), np.uint8) + np.arange(300, dtype=np.uint8)[:, None, None]
-    plain, packed = (live(numbers_store(seen=spaces.Box(0, 255, (84, 84), np.uint8), compress=c), frames) for c in (False, True))
+    plain, packed = (
+        live(numbers_store(seen=spaces.Box(0, 255, (84, 84), np.uint8), compress=c), frames) for c in (False, True)
+    )
 
     assert packed.nbytes < plain.nbytes / 10 and packed.reward.shape == (1, 100)
     with pytest.raises(AttributeError, match="compressed"):
@@ -300,8 +335,12 @@ def test_repr_is_a_summary():
 
 
 def test_importing_the_package_imports_neither_torch_nor_ray():
-    code = "import sys, marl_replay, marl_replay.buffers, marl_replay.export, marl_replay.distributed, marl_replay.cli\n"
-    subprocess.run([sys.executable, "-c", code + "assert not {'torch', 'ray', 'minari'} & set(sys.modules)"], check=True)
+    code = (
+        "import sys, marl_replay, marl_replay.buffers, marl_replay.export, marl_replay.distributed, marl_replay.cli\n"
+    )
+    subprocess.run(
+        [sys.executable, "-c", code + "assert not {'torch', 'ray', 'minari'} & set(sys.modules)"], check=True
+    )
 
 
 def test_kernels_compile_where_no_cache_can_be_written(monkeypatch):

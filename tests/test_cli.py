@@ -1,0 +1,62 @@
+import json
+
+import pytest
+
+import marl_replay as mr
+from marl_replay.cli import main
+from tests.play import live, one_life
+
+NAMES = ["../a/b", "é\n[red]$x^$", 3, ("t", 1)]
+
+
+@pytest.mark.parametrize("env", ["mpe/simple_speaker_listener-v4", "classic/tictactoe_v3", "rps", "Taxi-v4"])
+def test_record_plays_legally_and_repeatably(tmp_path, env):
+    for name in "ab":
+        assert main(["record", env, "--steps", "40", "--out", str(tmp_path / name)]) == 0
+
+    store = mr.Store.load(tmp_path / "a")
+    batch = mr.AgentSampler(store, store.agents[0]).all()
+    assert 40 <= len(store) <= 41
+    assert batch.action_mask is None or batch.action_mask[range(len(batch.action)), batch.action].all()
+    assert (tmp_path / "a/manifest.json").read_text() == (tmp_path / "b/manifest.json").read_text()
+
+
+def test_inspect_and_export_take_any_name(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "unused"))
+    store = one_life([0, 1, 2], [1, 2], "terminated", agents=NAMES, path=tmp_path / "live")
+    live(live(store, [0, 1], [5], "truncated"), [0, 1], [100]).save(tmp_path / "saved")
+    store.close()
+
+    assert main(["inspect", str(tmp_path / "live"), "--json", "--plot", str(tmp_path / "plot.png")]) == 0
+    agent = json.loads(capsys.readouterr().out)["agents"][3]
+    assert [agent[key] for key in ("name", "steps", "episodes", "terminated", "truncated")] == [["t", 1], 4, 2, 1, 1]
+    assert agent["return"] == {"mean": 4, "std": 1, "min": 3, "max": 5}
+    assert (tmp_path / "plot.png").read_bytes()[1:4] == b"PNG"
+
+    assert main(["inspect", str(tmp_path / "saved")]) == 0
+    assert all(
+        line.startswith(repr(name)) for line, name in zip(capsys.readouterr().out.splitlines()[3:], NAMES, strict=True)
+    )
+
+    assert main(["export", str(tmp_path / "saved"), "--name", "odd", "--out", str(tmp_path / "out")]) == 0
+    assert capsys.readouterr().out.count("2 episodes, 3 steps") == len(list((tmp_path / "out/odd").glob("*-v0"))) == 4
+
+
+@pytest.mark.parametrize(
+    ("command", "problem"),
+    [
+        ("record nothing --steps 1 --out {0}/new", "has the id 'nothing'"),
+        ("record rps --steps 0 --out {0}/new", "--steps"),
+        ("record rps --steps 1 --out {0}", "not a checkpoint"),
+        ("record rps --steps 1 --out {0}/new --env-kwargs x", "JSON"),
+        ("inspect {0}", "manifest.json is missing"),
+        ("export {0}/new --name xy", "does not exist"),
+    ],
+)
+def test_an_error_is_one_line_and_a_failure(tmp_path, capsys, command, problem):
+    (tmp_path / "mine.txt").touch()
+
+    assert main(command.format(tmp_path).split()) == 1
+
+    (line,) = capsys.readouterr().err.splitlines()
+    assert problem in line

@@ -1,0 +1,89 @@
+"""Every example runs briefly, as a user would start it, and the two quickest are trained to their thresholds."""
+
+import json
+import re
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import marl_replay as mr
+from benchmarks.learning import TASKS
+from tests.pages import ROOT
+
+
+def command(line, out):
+    script, *flags = line.split()
+    return [sys.executable, str(ROOT / "examples" / script), *flags, "--out", str(out)]
+
+
+def run(line, out):
+    done = subprocess.run(command(line, out), cwd=out, capture_output=True, text=True, timeout=900)
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert (out / "curve.png").stat().st_size and (out / "curve.csv").read_text().startswith("step,")
+    return json.loads((out / "result.json").read_text())
+
+
+IDQN = "idqn.py --warmup 40 --batch-size 16"
+PISTONS = '--env butterfly/pistonball-v6 --env-kwargs {"continuous":false,"n_pistons":4,"max_cycles":10}'
+ZOMBIES = '--env butterfly/knights_archers_zombies-v11 --env-kwargs {"max_cycles":30}'
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        f"{IDQN} --steps 240 --env mpe/simple_speaker_listener-v4 --history 2 --prioritized --huber",
+        f"{IDQN} --steps 80 {ZOMBIES} --share --copies 2",
+        f"{IDQN} --steps 60 {PISTONS} --cnn --history 2 --share --copies 1",
+        "qmix.py --steps 200",
+        "qmix.py --steps 100 --vdn --env two-step",
+        "maddpg.py --steps 200 --warmup 50",
+        "her.py --steps 200",
+        "delayed_sac.py --steps 250 --warmup 200",
+        "apex_idqn.py --steps 200 --round-steps 50",
+    ],
+)
+def test_an_example_runs_briefly(line, tmp_path):
+    result = run(f"{line} --eval-episodes 2", tmp_path)
+
+    assert np.isfinite(result["greedy"]).all()
+
+
+def test_the_sampler_in_a_loop_of_ones_own():
+    printed = subprocess.check_output([sys.executable, ROOT / "examples/custom_sampler.py"], text=True)
+
+    assert "1000 steps to draw from" in printed
+
+
+def test_self_play_stores_each_games_win_and_its_loss(tmp_path):
+    run("self_play.py --steps 400 --eval-episodes 2 --save", tmp_path)
+
+    games = [[life.reward.sum() for life in game.lives] for game in mr.Store.load(tmp_path / "store").episodes()]
+
+    assert len(games) > 40 and {tuple(game) for game in games} - {(0, 0)} == {(1, -1), (-1, 1)}
+
+
+def test_idqn_saves_on_ctrl_c_and_resumes(tmp_path):
+    line = f"{IDQN} --prioritized --eval-episodes 2"
+    with subprocess.Popen(command(f"{line} --steps 1000000", tmp_path), stderr=subprocess.PIPE) as training:
+        seen = b""
+        while not re.search(rb"[1-9]\d\d+/1000000", seen):  # The progress bar shows a hundred steps or more.
+            seen += (more := training.stderr.read1())
+            assert more, seen
+        training.send_signal(signal.SIGINT)
+        training.communicate()
+    before = mr.Store.load(tmp_path / "store")
+
+    run(f"{line} --steps {before.total_steps + 80} --resume", tmp_path)
+
+    after = mr.Store.load(tmp_path / "store")
+    assert training.returncode == 130 and after.total_steps == before.total_steps + 80
+    assert (after.obs[before.is_step] == before.obs[before.is_step]).all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qmix-two-step", "vdn-two-step", "her"])
+def test_an_example_reaches_its_threshold(name, tmp_path):
+    assert TASKS[name].holds(run(TASKS[name].command, tmp_path))
