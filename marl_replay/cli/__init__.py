@@ -73,8 +73,8 @@ def _inspect(args: argparse.Namespace) -> None:
 
 
 def _export(args: argparse.Namespace) -> None:
-    if args.out:
-        os.environ["MINARI_DATASETS_PATH"] = str(args.out)
+    if folder := args.out or os.environ.get("MINARI_DATASETS_PATH"):
+        os.environ["MINARI_DATASETS_PATH"] = os.path.abspath(folder)  # Minari cannot write to a relative one.
     with _open(args.directory) as store:
         for dataset in to_minari(store, args.name, version=args.dataset_version).values():
             print(f"{dataset.id}: {dataset.total_episodes:,} episodes, {dataset.total_steps:,} steps")

@@ -28,7 +28,7 @@ _BESIDE = {"state": "state", "extras": "extras", "mask": MASK}  # Kind of field 
 def to_minari(store: Store, name: str, *, version: int = 0) -> dict[Any, Any]:
     """Write the store's whole episodes, without loss, as the local datasets `name/<agent>-v<version>`.
 
-    They go to Minari's own folder, which MINARI_DATASETS_PATH sets. Returns each agent's dataset.
+    They go to Minari's own folder, which MINARI_DATASETS_PATH sets (an absolute path). Returns each agent's dataset.
     """
     minari, layout = require("minari", "minari"), store._core.layout
     ids = _dataset_ids(store.agents, name, version)

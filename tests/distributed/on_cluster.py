@@ -16,6 +16,7 @@ from examples.local_ray import local_cluster
 from marl_replay import distributed
 from marl_replay.distributed.writer import Chunk
 from tests.compare import STEP_FIELDS, assert_same
+from tests.pages import program
 from tests.play import RandomPlay, live, numbers_store
 from tests.reference import tree
 
@@ -258,3 +259,7 @@ def test_a_stalled_shard_holds_its_collector_back(ray):
         thread.join()
         writer.close()
         assert len(service) == 99
+
+
+def test_the_code_of_the_docs_page_runs():
+    exec(program("docs/distributed.md"), {"__name__": "__main__"})
