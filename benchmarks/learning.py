@@ -45,7 +45,11 @@ TASKS = {
     "train": Task("IDQN, simple_spread (make train)", "idqn.py", "3 s.e. above both", clearly_above("random", "idle")),
     "spread": Task("IDQN, simple_spread", "idqn.py --share --steps 240000", "-17 or better", between(-17)),
     "listener": Task(
-        "IDQN, speaker_listener", "idqn.py --env mpe/simple_speaker_listener-v4", "-14 or better", between(-14)
+        "IDQN, speaker_listener",
+        "idqn.py --env mpe/simple_speaker_listener-v4 --steps 480000 --n-step 5 --gamma 0.8 --huber --hidden 128 "
+        "--learning-rate 5e-3 --capacity 50000 --explore 0.02 --final-epsilon 0.02",
+        "-14 or better",
+        between(-14),
     ),
     "zombies": Task(
         "IDQN, knights_archers_zombies",

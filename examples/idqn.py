@@ -54,7 +54,8 @@ class Args:
     tau: float = 0.02
     """How far the target network moves per update."""
     explore: float = 0.3
-    """The part of the run over which epsilon falls from 1 to 0.05."""
+    """The part of the run over which epsilon falls from 1 to its final value."""
+    final_epsilon: float = 0.05
     warmup: int = 1_000
     eval_episodes: int = 200
     idle_action: int = 0
@@ -214,7 +215,7 @@ def main(args: Args) -> None:
     returns, started = np.zeros(len(envs)), time.perf_counter()
     with tqdm(total=args.steps, initial=store.total_steps, unit="step", mininterval=1) as bar:
         while (step := store.total_steps) < args.steps and not interrupted:
-            epsilon = max(1 - 0.95 * step / max(args.explore * args.steps, 1), 0.05)
+            epsilon = max(1 - (1 - args.final_epsilon) * step / max(args.explore * args.steps, 1), args.final_epsilon)
             actions = choose(learners, [learner.sampler for learner in learners], epsilon)
             for lane, env in enumerate(envs):
                 rewards = env.step({agent: actions[agent][lane] for agent in env.agents})[1]
