@@ -53,6 +53,7 @@ def local_cluster(nodes: int = 1, cpus: int = 4) -> Iterator[None]:
         Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
         before = dict(os.environ)
         os.environ.update(HOME=folder, RAY_TMPDIR=folder)
+        os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112  Else the workers starve on a busy machine.
         import ray
         from ray.cluster_utils import Cluster
 
