@@ -47,13 +47,13 @@ TASKS = {
     "listener": Task(
         "IDQN, speaker_listener",
         "idqn.py --env mpe/simple_speaker_listener-v4 --steps 480000 --n-step 5 --gamma 0.8 --huber --hidden 128 "
-        "--learning-rate 5e-3 --capacity 50000 --explore 0.02 --final-epsilon 0.02",
+        "--norm --learning-rate 5e-3 --capacity 50000 --explore 0.02 --final-epsilon 0.02",
         "-14 or better",
         between(-14),
     ),
     "zombies": Task(
         "IDQN, knights_archers_zombies",
-        f"idqn.py {KAZ} --share --steps 160000 --n-step 10 --gamma 0.97 --learning-rate 1e-3 --tau 0.05",
+        f"idqn.py {KAZ} --share --norm --steps 280000 --n-step 10 --gamma 0.97 --learning-rate 1e-3 --tau 0.05",
         "1.5 times random",
         lambda r: r["greedy"][0] >= 1.5 * r["random"][0],
     ),

@@ -97,7 +97,7 @@ def saving():
         saves = {OURS: lambda: store.save(folder / "store"), "NumPy": numpy_save}
         loads = {OURS: lambda: mr.Store.load(folder / "store"), "NumPy": lambda: np.load(folder / "plain.npy")}
         for work, contenders in (("Saving 1 GB", saves), ("Loading 1 GB", loads)):
-            times = {name: value / 1000 for name, value in race(contenders | checksum, rounds=3).items()}
+            times = {name: value / 1000 for name, value in race(contenders | checksum, rounds=7).items()}
             ratio = (times[OURS] - times["checksum"]) / times["NumPy"]
             yield Row(work, ratio, "times NumPy's time, checksum apart", None, 1.5, times, "ms")
 

@@ -41,6 +41,8 @@ class Args:
     """Observations are images: show them grey at 84x84 to a small convolutional network."""
     huber: bool = False
     """The Huber loss instead of the squared error, for returns with heavy tails."""
+    norm: bool = False
+    """Normalise the hidden layers, which keeps their units alive in long runs."""
     history: int = 1
     n_step: int = 3
     prioritized: bool = False
@@ -77,7 +79,9 @@ def make_network(args: Args, seen: spaces.Space, actions: int) -> nn.Module:
     if args.cnn:
         body = [nn.Conv2d(args.history, 16, 8, 4), nn.ReLU(), nn.Conv2d(16, 32, 4, 2), nn.ReLU()]
         size = 32 * 9 * 9
-    hidden = [nn.Linear(size, args.hidden), nn.ReLU(), nn.Linear(args.hidden, args.hidden), nn.ReLU()]
+    hidden = []
+    for inputs in (size, args.hidden):
+        hidden += [nn.Linear(inputs, args.hidden), nn.LayerNorm(args.hidden) if args.norm else nn.Identity(), nn.ReLU()]
     return nn.Sequential(*body, nn.Flatten(), *hidden, nn.Linear(args.hidden, actions)).to(args.device)
 
 

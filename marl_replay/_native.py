@@ -4,6 +4,7 @@ Kernels work on bytes, so one compilation serves every space. An address is a pl
 passes one keeps the array behind it alive.
 """
 
+import functools
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -14,7 +15,7 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
+from numba.extending import NativeValue, intrinsic, models, register_model, unbox
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -51,6 +52,41 @@ def helper(function: _Function) -> _Function:
     """Compile a function into the kernels that call it."""
     options = {"forceinline": True, "no_cpython_wrapper": True, **_OPTIONS}
     return numba.njit(**options)(function)
+
+
+class _Borrowed(types.Opaque):
+    """A Python object as it is. `id` would do, but calls every audit hook, and importing torch installs one."""
+
+
+OBJECT = _Borrowed("borrowed object")
+register_model(_Borrowed)(models.OpaqueModel)
+unbox(_Borrowed)(lambda _, value, __: NativeValue(value))
+
+
+def _address_of(_: Any, value: Any) -> Any:
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        return builder.ptrtoint(args[0], ir.IntType(64))
+
+    return types.int64(OBJECT), emit
+
+
+address_of: Any = intrinsic(_address_of)
+
+
+class Direct:
+    """A kernel of one signature, which may hold `OBJECT`s. `call` does not check its arguments' types."""
+
+    def __init__(self, signature: tuple[Any, ...], function: Callable[..., Any]) -> None:
+        self._signature = signature
+        self._kernel: Any = kernel(function)
+
+    @functools.cached_property
+    def call(self) -> Callable[..., int]:
+        return self._kernel.compile(self._signature)
+
+
+def direct(*signature: Any) -> Callable[[Callable[..., Any]], Direct]:
+    return functools.partial(Direct, signature)
 
 
 def _accessors(kind: Any) -> tuple[Any, Any]:

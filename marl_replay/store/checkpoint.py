@@ -1,6 +1,7 @@
 """Saving and loading checkpoints. See docs/format.md."""
 
 import contextlib
+import math
 import os
 import re
 import shutil
@@ -121,7 +122,9 @@ def _pieces(core: Core, table: Table) -> Iterator[np.ndarray]:
 def _write(file: Path, shape: tuple[int, ...], dtype: np.dtype, pieces: Iterable[np.ndarray]) -> str:
     digest = xxhash.xxh3_64()
     with open(file, "wb") as stream:
-        stream.write(npy.header(shape, dtype))
+        size = stream.write(npy.header(shape, dtype)) + math.prod(shape) * dtype.itemsize
+        with contextlib.suppress(AttributeError, OSError):  # Only for speed: a write finds a full disk too.
+            os.posix_fallocate(stream.fileno(), 0, size)
         for piece in map(as_bytes, pieces):
             digest.update(piece.data)
             stream.write(piece.data)

@@ -5,12 +5,13 @@ terminations, all the truncations, all the "is given an observation"), then the 
 """
 
 import numpy as np
+from numba import float64, int64
 
 from marl_replay._native import (
     copy,
+    direct,
     fence,
     helper,
-    kernel,
     load_f64,
     load_i32,
     load_i64,
@@ -155,7 +156,7 @@ def _write(slot: int, cursors: np.ndarray, columns: np.ndarray, block: int, turn
     cursors[0, STEPS_EVER] += steps if turn_based else min(steps, 1)
 
 
-@kernel
+@direct(int64, int64, int64[::1], int64[:, :, :, ::1], int64[:, :, ::1], float64[:, :, ::1])
 def commit(
     stage: int, slots: int, settings: np.ndarray, cursors: np.ndarray, columns: np.ndarray, limits: np.ndarray
 ) -> int:

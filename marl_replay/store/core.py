@@ -82,7 +82,7 @@ class Core:
             raise ValueError(f"{self.memory.refusal}. Nothing was stored.")
         if self.frames:
             self._compress(slots)
-        fault = commit.commit(self.stage.address, slots, self.settings, self.journal, self.columns, self.limits)
+        fault = commit.commit.call(self.stage.address, slots, self.settings, self.journal, self.columns, self.limits)
         if fault:
             raise self.stage.explain(fault)
 

@@ -1,8 +1,8 @@
 """Stages the commonest calls in one kernel, which reads the caller's dicts and arrays through Python's C API.
 
 It takes only what needs no cast and no judgement: arrays of exactly the right dtype and shape, plain numbers and
-bools. For anything else it returns 0, and `Stage` does the work and words the refusals. Objects come as their
-`id`, which is their address; the kernels hold the GIL, and the caller holds the objects.
+bools. For anything else it returns 0, and `Stage` does the work and words the refusals. The kernels hold the
+GIL, and the caller holds the objects.
 """
 
 import collections
@@ -12,9 +12,11 @@ import numpy as np
 from numba import types
 
 from marl_replay._native import (
+    OBJECT,
+    address_of,
     copy,
+    direct,
     helper,
-    kernel,
     load_f32,
     load_f64,
     load_i32,
@@ -53,6 +55,7 @@ _STAGE, _SLOT_SIZE, _LANES, _ONE_GROUP = range(15, 19)
 _NAME, _WHOLE, _ACTION, _OBSERVATION = 0, 1, 2, 12
 _OFFSET, _BYTES, _KIND, _AXES, _SIZES = range(5)
 _MOST_AXES, _WIDTH = 6, 22
+_RECIPE = types.int64[:, ::1]
 
 
 def recipe(stage: Stage) -> np.ndarray:
@@ -96,15 +99,16 @@ def _data(value: int, known: np.ndarray, form: np.ndarray, lanes: int, agents: i
     return load_i64(value + _DATA) if fits else 0
 
 
-@kernel
+@direct(_RECIPE, types.int64, *[OBJECT] * 5)
 def stage_dicts(
-    recipe: np.ndarray, lane: int, actions: int, observations: int, rewards: int, ends: int, cuts: int
+    recipe: np.ndarray, lane: int, actions: Any, observations: Any, rewards: Any, ends: Any, cuts: Any
 ) -> int:
     """Stage a step in which each agent is in the first three dicts, or in none of the five."""
     if not len(recipe):
         return 0
     known, agents, entries, result = recipe[0], len(recipe) - 1, 0, STEADY
-    for values in (actions, observations, rewards, ends, cuts):
+    dicts = address_of(actions), address_of(observations), address_of(rewards), address_of(ends), address_of(cuts)
+    for values in dicts:
         if load_i64(values + _TYPE) != known[_DICT] and load_i64(values + _TYPE) != known[_DEFAULTDICT]:
             return 0
         entries += _length(values)
@@ -114,12 +118,12 @@ def stage_dicts(
     for agent in range(agents):
         own, flags = recipe[1 + agent], slot + REWARDS + 8 * agents + agent
         name = own[_NAME]
-        action, observation, reward = _item(actions, name), _item(observations, name), _item(rewards, name)
+        action, observation, reward = _item(dicts[0], name), _item(dicts[1], name), _item(dicts[2], name)
         store_u8(flags + 2 * agents, observation != 0)
         if not (action and observation and reward):
             continue  # Any entry that it has is then left over below.
         entries -= 3
-        for values in (ends, cuts):
+        for values in (dicts[3], dicts[4]):
             flag = _item(values, name)
             raised = flag == known[_TRUE] or flag == known[_NUMPY_TRUE]
             entries -= raised or flag == known[_FALSE] or flag == known[_NUMPY_FALSE]
@@ -159,35 +163,23 @@ def _scalars(value: int, known: np.ndarray, dtype: int, agents: int) -> int:
     return load_i64(value + _DATA) if fits else 0
 
 
-@kernel
-def stage_arrays(recipe: np.ndarray, actions: int, observations: int, rewards: int, ends: int, cuts: int) -> bool:
+@direct(_RECIPE, *[OBJECT] * 5)
+def stage_arrays(recipe: np.ndarray, actions: Any, observations: Any, rewards: Any, ends: Any, cuts: Any) -> bool:
     """Stage a step of all agents in all lanes."""
     if not len(recipe) or not recipe[0, _ONE_GROUP]:
         return False
-    known, agents, lanes, done, seen = (
-        recipe[0],
-        len(recipe) - 1,
-        recipe[0, _LANES],
-        recipe[1, _ACTION:],
-        recipe[1, _OBSERVATION:],
-    )
-    actions, observations = (
-        _data(actions, known, done, lanes, agents),
-        _data(observations, known, seen, lanes, agents),
-    )
-    singles, doubles = (
-        _scalars(rewards, known, known[_SINGLES], agents),
-        _scalars(rewards, known, known[_DOUBLES], agents),
-    )
-    ends, cuts = _scalars(ends, known, known[_BOOLS], agents), _scalars(cuts, known, known[_BOOLS], agents)
-    if not (actions and observations and (singles or doubles) and ends and cuts):
+    known, agents, lanes = recipe[0], len(recipe) - 1, recipe[0, _LANES]
+    done, seen = recipe[1, _ACTION:], recipe[1, _OBSERVATION:]
+    done_data = _data(address_of(actions), known, done, lanes, agents)
+    seen_data = _data(address_of(observations), known, seen, lanes, agents)
+    singles = _scalars(address_of(rewards), known, known[_SINGLES], agents)
+    doubles = _scalars(address_of(rewards), known, known[_DOUBLES], agents)
+    terminated = _scalars(address_of(ends), known, known[_BOOLS], agents)
+    truncated = _scalars(address_of(cuts), known, known[_BOOLS], agents)
+    if not (done_data and seen_data and (singles or doubles) and terminated and truncated):
         return False
-    done_at, done_size, seen_at, seen_size = (
-        done[_OFFSET],
-        agents * done[_BYTES],
-        seen[_OFFSET],
-        agents * seen[_BYTES],
-    )
+    done_at, done_size = done[_OFFSET], agents * done[_BYTES]
+    seen_at, seen_size = seen[_OFFSET], agents * seen[_BYTES]
     for lane in range(lanes):
         slot = known[_STAGE] + lane * known[_SLOT_SIZE]
         store_i64(slot, ADD)
@@ -195,9 +187,9 @@ def stage_arrays(recipe: np.ndarray, actions: int, observations: int, rewards: i
         for agent in range(agents):
             i, flags = lane * agents + agent, slot + REWARDS + 8 * agents + agent
             store_f64(slot + REWARDS + 8 * agent, load_f32(singles + 4 * i) if singles else load_f64(doubles + 8 * i))
-            store_u8(flags, load_u8(ends + i))
-            store_u8(flags + agents, load_u8(cuts + i))
+            store_u8(flags, load_u8(terminated + i))
+            store_u8(flags + agents, load_u8(truncated + i))
             store_u8(flags + 2 * agents, 1)
-        copy(slot + done_at, actions + lane * done_size, done_size)
-        copy(slot + seen_at, observations + lane * seen_size, seen_size)
+        copy(slot + done_at, done_data + lane * done_size, done_size)
+        copy(slot + seen_at, seen_data + lane * seen_size, seen_size)
     return True

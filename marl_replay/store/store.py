@@ -207,8 +207,9 @@ class Store(Views):
             lane = self._lane(lane)
         with core.lock:
             stage = core.stage
-            dicts = id(actions), id(observations), id(rewards), id(terminations), id(truncations)
-            if extras or not stage_dicts(core.quick, lane, *dicts):
+            if extras or not stage_dicts.call(
+                core.quick, lane, actions, observations, rewards, terminations, truncations
+            ):
                 alive = self._alive(lane)
                 if not any(alive):
                     raise no_episode(lane)
@@ -315,9 +316,7 @@ class Store(Views):
         core = self._core
         if action_masks is state is extras is present is lanes is None and not core.stage.has_state:
             with core.lock:
-                if stage_arrays(
-                    core.quick, id(actions), id(observations), id(rewards), id(terminations), id(truncations)
-                ):
+                if stage_arrays.call(core.quick, actions, observations, rewards, terminations, truncations):
                     return core.commit(core.lanes)
         self._add_batch(
             commit.ADD,

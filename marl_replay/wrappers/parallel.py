@@ -46,8 +46,8 @@ class ParallelRecorder(Recorder, BaseParallelWrapper):
             observations, rewards, ends, cuts, _ = result = self.env.step(actions)
             core = self.store._core
             with core.lock:
-                staged = self._plain and stage_dicts(
-                    core.quick, self._lane, id(moves), id(observations), id(rewards), id(ends), id(cuts)
+                staged = self._plain and stage_dicts.call(
+                    core.quick, self._lane, moves, observations, rewards, ends, cuts
                 )
                 if staged == STEADY and moves:
                     core.commit()

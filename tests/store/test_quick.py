@@ -54,8 +54,8 @@ def test_a_plain_step_is_taken_by_the_kernel():
     store, step = numbers_store("ab", seen=SEEN), step_with([values[0] for values in VALUES])
     arrays = np.zeros((1, 2), int), np.stack([FRAME, FRAME])[None], np.zeros((1, 2)), *np.zeros((2, 1, 2), bool)
 
-    assert quick.stage_dicts(store._core.quick, 0, *map(id, step)) == quick.STEADY
-    assert quick.stage_arrays(store._core.quick, *map(id, arrays))
+    assert quick.stage_dicts.call(store._core.quick, 0, *step) == quick.STEADY
+    assert quick.stage_arrays.call(store._core.quick, *arrays)
 
 
 @pytest.mark.parametrize("turn_based", [False, True])
