@@ -41,6 +41,13 @@ def floor(store: mr.Store, draws: int):
     return lambda: _bare_gather(address, next(rows), stride, out)
 
 
+@numba.njit
+def _bare_frames(address, rows, stride, out):
+    for i in range(len(rows)):
+        for later in range(2):
+            copy(np.int64(out[later, i].ctypes.data), address + (rows[i] + later) * stride, 4 * stride)
+
+
 def checked(contenders: dict, count: int) -> dict:
     """A contender returns the five fields, or a list of them with an entry per agent."""
     for name, work in contenders.items():
@@ -202,13 +209,12 @@ def pixels():
     assert (packed.obs == batch.obs).all() and (packed.next_obs == batch.next_obs).all()
     work = {name: functools.partial(sampler.sample, 32) for name, sampler in samplers.items()}
     output, frames = np.stack([batch.obs, batch.next_obs]), stores["plain"].obs[0]
-    starts = itertools.cycle(np.random.randint(len(frames) - 256, size=4096).tolist())
+    draws, address = itertools.cycle(np.random.randint(len(frames) - 5, size=(4096, 32))), frames.ctypes.data
 
-    def from_store():
-        start = next(starts)
-        return frames[start : start + 256].copy()
+    def bare():
+        _bare_frames(address, next(draws), frames.strides[0], np.empty_like(output))
 
-    contenders = {OURS: work["plain"], "a plain copy": output.copy, "a copy from the store": from_store}
+    contenders = {OURS: work["plain"], "a plain copy": output.copy, "floor": bare}
     yield against_own("84x84 frames, history 4, 32 draws", contenders, 1.3)
     yield Row(
         "`compress=True`: memory", resident["plain"] / resident["compressed"], "times less", 10, None, resident, "MB"
@@ -242,7 +248,7 @@ def prefetching(sampler: mr.AgentSampler, label: str) -> Row:
         process.cpu_affinity([])  # The thread inherits it.
     with sampler.prefetch(32) as batches:
         contenders = {"prefetch": lambda: update(next(batches)), "sample": lambda: update(sampler.sample(32))}
-        row = against_own(f"Pixel DQN update with `prefetch`, {label}", contenders, None, rounds=31, seconds=0.1)
+        row = against_own(f"Pixel DQN update with `prefetch`, {label}", contenders, None, seconds=0.1)
     if pinned:
         process.cpu_affinity(pinned)
     return row

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 OURS = "marl-replay"
 
 
-def race(contenders: dict[str, Callable[[], object]], rounds: int = 15, seconds: float = 0.04) -> dict[str, float]:
+def race(contenders: dict[str, Callable[[], object]], rounds: int = 31, seconds: float = 0.04) -> dict[str, float]:
     """Microseconds per call: the median of `rounds` turns of about `seconds`, taken in rotation."""
     calls, times = {}, {name: [] for name in contenders}
     for name, work in contenders.items():
