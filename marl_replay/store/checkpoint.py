@@ -82,8 +82,16 @@ def _sweep(directory: Path) -> int:
     return generation
 
 
+def _uncache(file: Path) -> None:
+    """Let the new files take the old ones' place in the page cache, instead of twice the memory."""
+    with contextlib.suppress(AttributeError, OSError), open(file, "rb") as stream:
+        os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def _write_generation(core: Core, directory: Path) -> None:
     generation = _sweep(directory) + 1
+    for file in directory.glob(f"{generation - 1}-*.npy"):
+        _uncache(file)
     try:
         checksums = {}
         with core.lock:
