@@ -54,7 +54,7 @@ def add():
 
 
 def recording():
-    """Two clocks around the same steps, inside and outside the recorder."""
+    """Two clocks around the same steps, inside and outside the recorder. Episodes without it give the clocks' cost."""
     bare, inside = simple_spread_v4.parallel_env(), []
     step = bare.step
 
@@ -65,19 +65,19 @@ def recording():
         return result
 
     bare.step = timed
-    env, outside = mr.record(bare, capacity=100_000), []
-    for episode in range(200):
+    recorded, outside = mr.record(bare, capacity=100_000), []
+    for episode in range(800):
+        env = recorded if episode % 2 else bare
         env.reset(seed=episode)
         while env.agents:
             actions = {agent: env.action_space(agent).sample() for agent in env.agents}
             started = time.perf_counter()
             env.step(actions)
             outside.append(time.perf_counter() - started)
-    own, total = (
-        np.median(np.reshape(times, (200, -1)).mean(1)) * 1e6 for times in (np.subtract(outside, inside), inside)
-    )
+    clocks, both = np.median(np.subtract(outside, inside).reshape(400, 2, -1).mean(2), axis=0) * 1e6
+    times = {"recorder": both - clocks, "step": np.median(np.reshape(inside, (800, -1)).mean(1)) * 1e6}
     yield Row(
-        "Recording a `simple_spread` step", 100 * own / total, "% more time", None, 3, {"recorder": own, "step": total}
+        "Recording a `simple_spread` step", 100 * times["recorder"] / times["step"], "% more time", None, 3, times
     )
 
 
