@@ -106,8 +106,8 @@ class Plan:
                 f"Pooling {names_in_words(names)} with delay or prev_action needs equal spaces and delays."
             )
         self._copies: dict[int, list[list[int]]] = {agent: [] for agent in agents}
-        self.compressed: list[tuple[Any, int, int]] = []
-        """For each compressed leaf: its frames, the output with their handles, and the output to fill."""
+        self.compressed: list[tuple[Any, int, int, Any]] = []
+        """For each compressed leaf: its frames, the output with their handles, the output to fill, and for whom."""
         self._add_scalars()
         self._add_copies()
         table = np.zeros((len(layout.agents), max(map(len, self._copies.values())), gather.COPY_SIZE + 2), np.int64)
@@ -191,17 +191,21 @@ class Plan:
             per = Per.TEAM_CELL if mode == gather.TEAM else Per.CELL
             leaves = [(bool if kind == "mask" else leaf.dtype, time + leaf.shape) for leaf in spec.leaves]
             outputs = form.add(name, per, members, leaves, spec).outputs
-            handles: dict[str, int] = {}
+            handles: dict[int, int] = {}
+            readers: dict[tuple[str, int], set[int]] = {}
             for place, position in enumerate(positions):
                 place = place if form.agent_axis else 0
-                for output, (number, column) in zip(outputs, sources[position][1], strict=True):
-                    if (table := column.table.name) in self.core.frames:
-                        if table not in handles:
-                            handles[table] = form.add(f"_{name}_{table}", per, members, [(np.int64, time)]).outputs[0]
-                            self.compressed.append((self.core.frames[table], handles[table], output))
-                        output = handles[table]
+                for leaf, (output, (number, column)) in enumerate(zip(outputs, sources[position][1], strict=True)):
+                    if column.table.name in self.core.frames:
+                        if leaf not in handles:
+                            handles[leaf] = form.add(f"_{name}_{leaf}", per, members, [(np.int64, time)]).outputs[0]
+                        readers.setdefault((column.table.name, leaf), set()).add(place)
+                        output = handles[leaf]
                     lag = lags[position] if lags else 0
                     self._add_copy(self.agents[position], number, column, mode, name, count, lag, output, place)
+            for (table, leaf), places in readers.items():  # Members of different groups have different tables.
+                for where in [...] if len(places) == len(members) else [slice(p, p + 1) for p in places]:
+                    self.compressed.append((self.core.frames[table], handles[leaf], outputs[leaf], where))
 
     def _add_copy(
         self, agent: int, number: int, column: Any, mode: int, name: str, frames: Any, lag: int, output: int, place: int

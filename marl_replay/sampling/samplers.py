@@ -253,8 +253,8 @@ class Sampler:
     def _complete(self, sized: Sized, arrays: Any, picks: np.ndarray, priorities: Any) -> None:
         """Fill in the outputs that do not come from the store's rows as they are."""
         numbers = sized.sheet.numbers
-        for frames, handles, output in sized.plan.compressed:
-            frames.expand(arrays[handles], arrays[output])
+        for frames, handles, output, where in sized.plan.compressed:
+            frames.expand(arrays[handles][where], arrays[output][where])
         if "agent_index" in numbers:
             arrays[numbers["agent_index"]][:] = self._catalog.first_track[picks[0, :, AGENT]] // self._core.lanes
         if priorities is not None:

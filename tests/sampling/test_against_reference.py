@@ -18,10 +18,12 @@ def cases(draw, kind, goals):
         draw(st.integers(1, 3)),
         draw(st.sampled_from([8, 2, 3, 5, 13, 40])),
     )
-    alike = kind == "agent" or draw(st.booleans())
+    # Agents may agree in their observations, their actions, both or neither.
+    alike, first = [kind == "agent" or draw(st.booleans()) for _ in range(2)], draw(KINDS)
+    kinds = [tuple(first[i] if alike[i] else own for i, own in enumerate(draw(KINDS))) for _ in range(count)]
     play = RandomPlay(
         draw(st.integers(0, 2**32)),
-        [draw(KINDS)] * count if alike else [draw(KINDS) for _ in range(count)],
+        kinds,
         masks=draw(st.sampled_from([None, "obs", "infos"])),
         goals=goals,
         state=draw(st.booleans()),
@@ -66,3 +68,15 @@ def test_every_field_equals_the_reference(kind, goals, data):
         play.run(calls)
         assert len(play.store) == len(play.log)
         comparison.check()
+
+
+@pytest.mark.parametrize("compress", [False, True])
+@pytest.mark.parametrize("kind", ["independent", "joint"])
+def test_agents_of_different_groups_share_the_fields_in_which_they_agree(kind, compress):
+    kinds = [("image", "discrete"), ("nested", "discrete"), ("image", "box"), ("image", "discrete")]
+    play = RandomPlay(3, kinds, masks="infos", state=True, extras=True, capacity=40, lanes=2, compress=compress)
+    comparison = Comparison(play.store, play.log, kind, play.agents, history=2, delay=1, seed=0)
+
+    play.run(60)
+
+    comparison.check()
