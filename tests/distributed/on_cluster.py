@@ -194,6 +194,8 @@ def test_every_field_is_what_a_local_sampler_gives(turn_based):
     with sharded(play.store, 120, collectors=2, shards=2, lanes=2, compress=True) as service:
         play.others.append(writer := service.writer(1, chunk=7))
         play.run(150)
+        while len(play.store) < 30:  # The play clears the store now and then.
+            play.run(10)
         writer.flush()
         options = {"history": 2, "n_step": 2, "delay": 1, "prev_action": True}
 
