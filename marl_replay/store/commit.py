@@ -184,6 +184,7 @@ def commit(
         operation, own = load_i64(slot), live[unsigned(load_i64(slot + 8))]
         if operation <= END:
             _write(slot, own, columns, block, turn_based)
+        # CLEAR and AMEND stand here: as a helper on `row_of`, they add a tenth to the first batch's compile time.
         for agent in range(agents if operation > END else 0):
             cursor, headers, stride = own[agent], columns[agent, 0, ADDRESS], columns[agent, 0, STRIDE]
             newest = cursor[HEAD] - 1

@@ -59,20 +59,17 @@ _RECIPE = types.int64[:, ::1]
 
 
 def recipe(stage: Stage) -> np.ndarray:
-    """What the kernels compare with. It is empty if the store has more than one array per observation or action."""
+    """What the kernels compare with. It is empty unless a step is one observation array and one action array."""
     layout = stage.layout
     table = np.zeros((1 + len(layout.agents), _WIDTH), np.int64)
+    if layout.schema.info_masks or layout.schema.extras:
+        return table[:0]
     table[0, :_STAGE] = [id(known) for known in _KNOWN]
     table[0, _STAGE : _ONE_GROUP + 1] = (stage.address, stage.slots.itemsize, len(stage.slots), len(layout.groups) == 1)
     for agent, name in enumerate(layout.agents):
         for at, kind in ((_ACTION, "action"), (_OBSERVATION, "obs")):
             spec = layout.specs[kind][agent]
-            if (
-                not spec.is_leaf
-                or len(spec.space.shape) > _MOST_AXES
-                or layout.schema.info_masks
-                or layout.schema.extras
-            ):
+            if not spec.is_leaf or len(spec.space.shape) > _MOST_AXES:
                 return table[:0]
             ((_, column),), (leaf,) = layout.find(agent, kind), spec.leaves
             offset = stage.offsets[column.key] + column.table.member(agent) * leaf.nbytes

@@ -12,10 +12,6 @@ class ParallelRecorder(Recorder, BaseParallelWrapper):
     _acting: list[Any]
     """The agents that are alive in the store."""
 
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        self._plain = self._state_spec is None
-
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         self._risk()
         try:
@@ -46,7 +42,7 @@ class ParallelRecorder(Recorder, BaseParallelWrapper):
             observations, rewards, ends, cuts, _ = result = self.env.step(actions)
             core = self.store._core
             with core.lock:
-                staged = self._plain and stage_dicts.call(
+                staged = self._state_spec is None and stage_dicts.call(
                     core.quick, self._lane, moves, observations, rewards, ends, cuts
                 )
                 if staged == STEADY and moves:
