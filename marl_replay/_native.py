@@ -5,6 +5,7 @@ passes one keeps the array behind it alive.
 """
 
 import functools
+import math
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -137,7 +138,9 @@ def _prefetch(_: Any, address: Any) -> Any:
     def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
         signature = ir.FunctionType(ir.VoidType(), [_BYTES, _INT32, _INT32, _INT32])
         function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
-        builder.call(function, [builder.inttoptr(args[0], _BYTES), _INT32(0), _INT32(3), _INT32(1)])
+        # Locality 2 asks for the second-level cache, which has room for far more misses at once than the first.
+        read, locality, data = _INT32(0), _INT32(2), _INT32(1)
+        builder.call(function, [builder.inttoptr(args[0], _BYTES), read, locality, data])
 
     return types.void(types.int64), emit
 
@@ -154,6 +157,22 @@ memset: Any = intrinsic(_memset)
 prefetch: Any = intrinsic(_prefetch)  # Only a hint: any address is harmless.
 fence: Any = intrinsic(_fence)
 unsigned: Any = np.uint64  # Such an index needs no check for counting from the end.
+
+
+def on_stack(*shape: int) -> Any:
+    """A function that gives a kernel int64 zeros of this shape. Their place and strides are then constants to it."""
+    kind, word = types.Array(types.int64, len(shape), "C"), ir.IntType(64)
+
+    def emit(context: Any, builder: Any, *_: Any) -> Any:
+        room = cgutils.alloca_once(builder, word, math.prod(shape))
+        room.align = 64
+        cgutils.memset(builder, room, word(8 * math.prod(shape)), 0)
+        array, strides = context.make_array(kind)(context, builder), np.empty(shape, np.int64).strides
+        sizes, steps = [*map(word, shape)], [*map(word, strides)]
+        context.populate_array(array, data=room, shape=sizes, strides=steps, itemsize=8, meminfo=None)
+        return array._getvalue()
+
+    return intrinsic(lambda _: (kind(), emit))
 
 
 @helper

@@ -59,6 +59,7 @@ DONE = {
     "discrete": spaces.Discrete(3),
     "shifted": spaces.Discrete(4, start=2, dtype=np.int16),
     "box": spaces.Box(-1, 1, (2,), np.float32),
+    "wide": spaces.Box(-1, 1, (130,), np.float32),
     "nested": spaces.Dict(move=spaces.MultiDiscrete([2, 3]), say=spaces.Tuple([spaces.MultiBinary(2)])),
 }
 
@@ -67,7 +68,10 @@ class RandomPlay:
     """Episodes with deaths, late joins, returns and resets in mid-episode, written to a store and to a log."""
 
     def __init__(self, seed, kinds, *, masks=None, goals=False, state=False, extras=False, ending=0.2, **options):
-        """`kinds` has a (key of SEEN, key of DONE) for each agent. `masks` is "obs", "infos" or None."""
+        """`kinds` has a (key of SEEN, key of DONE) for each agent. `masks` is "obs", "infos" or None.
+
+        `state` and `extras` may be "large", for a part with a table of its own.
+        """
         self.random, self.masks, self.ending = np.random.default_rng(seed), masks, ending
         self.agents = ["a", 7, ("c", 1), "d/é"][: len(kinds)]
         seen, done = {}, {}
@@ -76,11 +80,13 @@ class RandomPlay:
             if masks == "obs" and isinstance(done[agent], spaces.Discrete):
                 parts["action_mask"] = spaces.MultiBinary(int(done[agent].n))
             seen[agent] = spaces.Dict(observation=SEEN[sees], **parts) if parts else SEEN[sees]
+        whole = SEEN["image" if state == "large" else "vector"]
+        memory = SEEN["image" if extras == "large" else "nested"]
         self.store = mr.Store(
             seen,
             done,
-            state_space=spaces.Dict(map=SEEN["vector"], clock=SEEN["discrete"]) if state else None,
-            extras={"bonus": NUMBER, "memory": SEEN["nested"]} if extras else None,
+            state_space=spaces.Dict(map=whole, clock=SEEN["discrete"]) if state else None,
+            extras={"bonus": NUMBER, "memory": memory} if extras else None,
             **options,
         )
         self.log = Log(self.store)

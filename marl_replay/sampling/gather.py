@@ -2,7 +2,7 @@
 
 A *cell* is one place in a batch: a draw, or one position of a drawn sequence. A *slot* is one entry of the
 agent axis. Cells go through three passes, a chunk at a time: find their rows, walk their windows, and do the
-plan's copies. The time goes into cache misses, so every pass over a chunk prefetches a share of the next one.
+plan's copies. The next chunk's rows are found and prefetched first, and arrive from memory meanwhile.
 """
 
 import numpy as np
@@ -16,6 +16,7 @@ from marl_replay._native import (
     load_u8,
     long_kernel,
     memset,
+    on_stack,
     prefetch,
     store_f32,
     store_i32,
@@ -29,16 +30,17 @@ from marl_replay.store.rows import row_of
 
 # plan: the sampler's constants, then the offset of each output that is not a copy, then each slot's agent.
 # DETAILED asks for the outputs from AGE on. REACH_BACK and REACH_ON are the bytes to prefetch around a header.
-BLOCK, JOINT, NOW, REPEAT, DETAILED, REACH_BACK, REACH_ON, CHUNK = range(8)
-INDEX, REWARD, DISCOUNT, TERMINATED, TRUNCATED, ALIVE, NEXT_ALIVE, TEAM_DISCOUNT, VALID = range(8, 17)
-AGE, NEXT_AGE, WINDOW = range(17, 20)
-SLOTS = 20
+# BLANK is the address of zeros, which stand in for every row that is not there.
+BLOCK, JOINT, NOW, REPEAT, DETAILED, REACH_BACK, REACH_ON, CHUNK, BLANK = range(9)
+INDEX, REWARD, DISCOUNT, TERMINATED, TRUNCATED, ALIVE, NEXT_ALIVE, TEAM_DISCOUNT, VALID = range(9, 18)
+AGE, NEXT_AGE, WINDOW = range(18, 21)
+SLOTS = 21
 
-# copies[agent, k]: SIZE bytes a row from SOURCE, every STRIDE bytes, to the block's offset TARGET. The copy
-# takes FRAMES rows that end LAG steps before t, or before t + m if NEXT. CODE is a mask's number code, and
-# a relabelled goal comes from GOAL_SOURCE instead.
-MODE, SOURCE, STRIDE, SIZE, TARGET, NEXT, FRAMES, LAG, CODE, GOAL_SOURCE, GOAL_STRIDE = range(11)
-COPY_SIZE = 11
+# copies[agent, k]: SIZE bytes a row from SOURCE, every STRIDE bytes, to the block's offset TARGET. The copy takes
+# FRAMES rows that end LAG steps before t, or before t + m if NEXT. If DEFERRED, it writes only their addresses.
+# CODE is a mask's number code, and a relabelled goal comes from GOAL_SOURCE instead.
+MODE, SOURCE, STRIDE, SIZE, TARGET, NEXT, FRAMES, LAG, DEFERRED, CODE, GOAL_SOURCE, GOAL_STRIDE = range(12)
+COPY_SIZE = 12
 
 # Modes. ONE row; the same for the whole TEAM; observation FRAMES and ACTIONS differ in how they are padded.
 DONE, ONE, TEAM, OBSERVATIONS, ACTIONS, MASK = range(6)
@@ -47,65 +49,61 @@ DONE, ONE, TEAM, OBSERVATIONS, ACTIONS, MASK = range(6)
 # t + m, are indexed by NEXT. An age counts the steps into the life; it is -1 where there is no observation.
 _AGENT, _RING, _HEADER, _STRIDE, _LIMIT, _ROW, _NEXT_ROW, _AGE, _NEXT_AGE, _GOAL = range(10)
 MOST_CELLS = 32
-PLACES = (2, 10, MOST_CELLS)
-
-Share = tuple[np.ndarray, int, int]
-"""What one pass prefetches: the next chunk's headers, and the first and last byte to ask for around each."""
-
-
-@helper
-def _ask(share: Share, i: int) -> None:
-    headers, offset, last = share
-    while offset < last:
-        prefetch(headers[i] + offset)
-        offset += 64
-    prefetch(headers[i] + last)
+_two_chunks = on_stack(2, 10, MOST_CELLS)
 
 
 @helper
 def _locate(
-    cursors: np.ndarray, columns: np.ndarray, block: int, own: int, cells: np.ndarray, places: np.ndarray
+    cursors: np.ndarray, columns: np.ndarray, plan: np.ndarray, own: int, cells: np.ndarray, places: np.ndarray
 ) -> None:
     """`own` is the slot's agent, or -1 to take each pick's. A cell without a pick gets the limit -1."""
+    block, blank = plan[BLOCK], plan[BLANK]
     for i in range(len(cells)):
         agent = unsigned(cells[i, AGENT] if own < 0 else own)
         lane, count = unsigned(cells[i, LANE]), cells[i, COUNT]
+        places[_AGENT, i] = agent
+        if count < 0:
+            places[_HEADER, i], places[_STRIDE, i], places[_LIMIT, i] = blank, 0, -1
+            continue
         row, stride = row_of(cursors, block, lane, agent, count), columns[agent, 0, rows.STRIDE]
-        places[_AGENT, i], places[_RING, i], places[_ROW, i] = agent, cursors[lane, agent, rows.START], row
+        places[_RING, i], places[_ROW, i] = cursors[lane, agent, rows.START], row
         places[_HEADER, i], places[_STRIDE, i] = columns[agent, 0, rows.ADDRESS] + row * stride, stride
-        places[_LIMIT, i] = min(cells[i, LIMIT], cursors[lane, agent, rows.HEAD] - 1 - count) if count >= 0 else -1
+        places[_LIMIT, i] = min(cells[i, LIMIT], cursors[lane, agent, rows.HEAD] - 1 - count)
+
+    # One line of every row before a second of any: the processor then looks up their pages side by side.
+    for offset in range(-plan[REACH_BACK], plan[REACH_ON] + 63, 64):
+        within = min(offset, plan[REACH_ON] - 1)
+        for i in range(len(cells)):
+            prefetch(places[_HEADER, i] + within)
 
 
 @helper
-def _walk(
-    plan: np.ndarray, gamma: float, out: int, cell: int, team_cell: int, size: int, places: np.ndarray, share: Share
-) -> None:
-    """Find each window's end, and write what it sums up to."""
+def _walk(plan: np.ndarray, gamma: float, out: int, cell: int, team_cell: int, size: int, places: np.ndarray) -> None:
+    """Find each window's end, and write what it sums up to. A row that is no step has no reward and no flags."""
     block, joint, detailed = plan[BLOCK], plan[JOINT], plan[DETAILED]
     rewards, discounts = out + plan[REWARD] + 4 * cell, out + plan[DISCOUNT] + 4 * cell
     terminations, truncations = out + plan[TERMINATED] + cell, out + plan[TRUNCATED] + cell
     for i in range(size):
-        _ask(share, i)
-        header, row, limit, stride = (places[_HEADER, i], places[_ROW, i], places[_LIMIT, i], places[_STRIDE, i])
-        acts = limit >= 0 and load_u8(header + rows.IS_STEP) != 0
-        age = load_i32(header + rows.AGE) if acts else -1
-        steps, terminated, truncated, reward, discount = 0, 0, 0, 0.0, 1.0
-        while steps < limit and not (terminated or truncated):
-            if acts:
-                reward += discount * load_f32(header + rows.REWARD)
-                terminated, truncated = load_u8(header + rows.TERMINATED), load_u8(header + rows.TRUNCATED)
+        header, row, limit = places[_HEADER, i], places[_ROW, i], places[_LIMIT, i]
+        acts, age = load_u8(header + rows.IS_STEP), load_i32(header + rows.AGE)
+        steps, reward, discount = 0, 0.0, 1.0
+        while True:
+            reward += discount * load_f32(header + rows.REWARD)
+            terminated, truncated = load_u8(header + rows.TERMINATED), load_u8(header + rows.TRUNCATED)
             move = 1 if row + 1 < places[_RING, i] + block else 1 - block
-            row, header, discount, steps = row + move, header + move * stride, discount * gamma, steps + 1
+            row, header, discount, steps = row + move, header + move * places[_STRIDE, i], discount * gamma, steps + 1
+            if steps >= limit or terminated or truncated:
+                break
         next_age = age + steps
         if not acts:  # The agent sits out its team's step, but may join at the window's end.
-            next_age = 0 if limit >= 0 and load_u8(header + rows.STATUS) & rows.OBSERVED else -1
+            age, next_age = -1, 0 if load_u8(header + rows.STATUS) & rows.OBSERVED else -1
         places[_NEXT_ROW, i], places[_AGE, i], places[_NEXT_AGE, i] = row, age, next_age
         store_f32(rewards + 4 * i, reward)
-        store_f32(discounts + 4 * i, discount * (acts and not terminated))
+        store_f32(discounts + 4 * i, discount if acts and not terminated else 0.0)
         store_u8(terminations + i, terminated)
         store_u8(truncations + i, truncated)
         if detailed:
-            store_i32(out + plan[WINDOW] + 4 * (cell + i), steps)
+            store_i32(out + plan[WINDOW] + 4 * (cell + i), steps if limit >= 0 else 0)
         if joint:
             goes_on = next_age >= 0 and not terminated
             store_u8(out + plan[NEXT_ALIVE] + cell + i, goes_on)
@@ -114,46 +112,45 @@ def _walk(
 
 
 @helper
-def _copy_rows(copies: np.ndarray, k: int, target: int, size: int, places: np.ndarray, share: Share) -> None:
+def _copy_rows(copies: np.ndarray, k: int, target: int, size: int, places: np.ndarray, blank: int) -> None:
     lead = copies[places[_AGENT, 0], k]
     nbytes, stride, at = lead[SIZE], lead[STRIDE], places[_ROW + lead[NEXT]]
     known = places[_LIMIT if lead[MODE] == TEAM else _AGE + lead[NEXT]]
     for i in range(size):
-        _ask(share, i)
-        if known[i] >= 0:
-            copy(target + i * nbytes, copies[unsigned(places[_AGENT, i]), k, SOURCE] + at[i] * stride, nbytes)
-        else:
-            memset(target + i * nbytes, 0, nbytes)
+        source = copies[unsigned(places[_AGENT, i]), k, SOURCE] + at[i] * stride
+        copy(target + i * nbytes, source if known[i] >= 0 else blank, nbytes)
 
 
 @helper
-def _copy_frames(
-    copies: np.ndarray, k: int, target: int, size: int, places: np.ndarray, share: Share, block: int, repeat: int
-) -> None:
-    lead = copies[places[_AGENT, 0], k]
-    nbytes, stride, frames, lag, seen = (lead[SIZE], lead[STRIDE], lead[FRAMES], lead[LAG], lead[MODE] == OBSERVATIONS)
-    at, ages, relabels = places[_ROW + lead[NEXT]], places[_AGE + lead[NEXT]], lead[GOAL_SOURCE] != 0
+def _copy_frames(copies: np.ndarray, k: int, target: int, size: int, places: np.ndarray, plan: np.ndarray) -> None:
+    lead, block, blank = copies[places[_AGENT, 0], k], plan[BLOCK], plan[BLANK]
+    nbytes, stride, frames, lag, seen = lead[SIZE], lead[STRIDE], lead[FRAMES], lead[LAG], lead[MODE] == OBSERVATIONS
+    at, ages = places[_ROW + lead[NEXT]], places[_LIMIT if lead[MODE] == TEAM else _AGE + lead[NEXT]]
+    repeat, relabels, deferred = plan[REPEAT], lead[GOAL_SOURCE] != 0, lead[DEFERRED]
     for i in range(size):
-        _ask(share, i)
         agent, age, ring = unsigned(places[_AGENT, i]), ages[i], places[_RING, i]
-        last = max(age - lag, 0) if seen else age - lag
-        source, first_row, goal = copies[agent, k, SOURCE], at[i] - age, 0
-        if relabels and places[_GOAL, i] >= 0:
-            goal = copies[agent, k, GOAL_SOURCE] + places[_GOAL, i] * copies[agent, k, GOAL_STRIDE]
+        column, step, first_row = copies[agent, k, SOURCE], stride, at[i] - age
+        if relabels and places[_GOAL, i] >= 0:  # Every frame is the goal.
+            column, step = copies[agent, k, GOAL_SOURCE] + places[_GOAL, i] * copies[agent, k, GOAL_STRIDE], 0
+        last, padding = age - lag, blank
+        if seen and age >= 0:
+            last = max(last, 0)
+            if repeat:
+                padding = column + (first_row + block if first_row < ring else first_row) * step
         for frame in range(last - frames + 1, last + 1):
-            if age < 0 or (frame < 0 and not (seen and repeat)):
-                memset(target, 0, nbytes)
+            row = first_row + frame
+            source = column + (row + block if row < ring else row) * step if frame >= 0 else padding
+            if deferred:
+                store_i64(target, source)
             else:
-                row = first_row + max(frame, 0)
-                copy(target, goal or source + (row + block if row < ring else row) * stride, nbytes)
+                copy(target, source, nbytes)
             target += nbytes
 
 
 @helper
-def _copy_masks(copies: np.ndarray, k: int, target: int, size: int, places: np.ndarray, share: Share) -> None:
+def _copy_masks(copies: np.ndarray, k: int, target: int, size: int, places: np.ndarray) -> None:
     """Masks as bools; all true where there is none, or no legal action."""
     for i in range(size):
-        _ask(share, i)
         entry = copies[places[_AGENT, i], k]
         actions, code, legal = entry[SIZE], entry[CODE], False
         source = entry[SOURCE] + places[_ROW + entry[NEXT], i] * entry[STRIDE]
@@ -177,7 +174,6 @@ def gather(
     picks: np.ndarray,
     cells: np.ndarray,
     goals: np.ndarray,
-    scratch: np.ndarray,
     block_out: np.ndarray,
 ) -> None:
     """Fill a batch. `goals` is `[slots, cells]`: the count of each relabelled goal's row or -1; or it is empty."""
@@ -192,18 +188,15 @@ def gather(
                 indices + 8 * i, (picks[pool, i, COUNT] * agents + picks[pool, i, AGENT]) * lanes + picks[pool, i, LANE]
             )
 
-    most, low, high = plan[CHUNK], -plan[REACH_BACK], plan[REACH_ON] - 1
-    stretch = 64 * (((high - low + 63) // 64 + 1 + copies.shape[1]) // (1 + copies.shape[1]))  # Bytes per pass.
+    most, scratch = plan[CHUNK], _two_chunks()
     slot, first, turn = 0, -most, 0  # The first turn only finds the first chunk.
     while slot < len(plan) - SLOTS:
         places, coming = scratch[turn], scratch[1 - turn]
         next_slot, next_first = (slot, first + most) if first + most < total else (slot + 1, 0)
         if next_slot < len(plan) - SLOTS:
             chunk = cells[0 if joint else next_slot, next_first : next_first + most]
-            _locate(cursors, columns, block, plan[SLOTS + next_slot] if joint else -1, chunk, coming)
+            _locate(cursors, columns, plan, plan[SLOTS + next_slot] if joint else -1, chunk, coming)
         if first < 0:
-            for i in range(min(most, total)):
-                _ask((coming[_HEADER], low, high), i)
             first, turn = 0, 1 - turn
             continue
 
@@ -214,7 +207,7 @@ def gather(
                 alive = places[_LIMIT, i] >= 0 and cursors[chunk[i, LANE], places[_AGENT, i], rows.ALIVE] != 0
                 places[_AGE, i] = load_i32(places[_HEADER, i] + rows.AGE) if alive else -1
         else:
-            _walk(plan, gamma, out, cell, first, size, places, (coming[_HEADER], low, min(low + stretch - 64, high)))
+            _walk(plan, gamma, out, cell, first, size, places)
 
         if plan[VALID] >= 0 and not (joint and slot):
             valids = out + plan[VALID] + cell
@@ -234,13 +227,12 @@ def gather(
             places[_GOAL, i] = row_of(cursors, block, chunk[i, LANE], places[_AGENT, i], goal) if goal >= 0 else -1
 
         for k in range(copies.shape[1]):
-            entry, offset = copies[places[_AGENT, 0], k], low + (k + 1) * stretch
+            entry = copies[places[_AGENT, 0], k]
             target = out + entry[TARGET] + first * entry[SIZE] * entry[FRAMES]
-            share = coming[_HEADER], offset, min(offset + stretch - 64, high)
             if entry[MODE] == MASK:
-                _copy_masks(copies, k, target, size, places, share)
-            elif entry[MODE] >= OBSERVATIONS:
-                _copy_frames(copies, k, target, size, places, share, block, plan[REPEAT])
+                _copy_masks(copies, k, target, size, places)
+            elif entry[MODE] >= OBSERVATIONS or entry[DEFERRED]:
+                _copy_frames(copies, k, target, size, places, plan)
             elif entry[MODE] != DONE:
-                _copy_rows(copies, k, target, size, places, share)
+                _copy_rows(copies, k, target, size, places, plan[BLANK])
         slot, first, turn = next_slot, next_first, 1 - turn

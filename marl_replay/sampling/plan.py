@@ -1,4 +1,4 @@
-"""Turns a sampler's options into a batch's form, and into the list of copies that `gather` follows."""
+"""Turns a sampler's options into a batch's form, and into the lists of copies that the kernels follow."""
 
 import math
 from collections.abc import Hashable
@@ -10,16 +10,16 @@ from gymnasium import spaces
 
 from marl_replay._native import number_code
 from marl_replay._util import names_in_words
-from marl_replay.sampling import gather
+from marl_replay.sampling import gather, large
 from marl_replay.sampling.form import Form, Per, Sheet
 from marl_replay.sampling.options import Options
 from marl_replay.store import rows
 from marl_replay.store.core import Core
-from marl_replay.store.layout import MASK, partition
+from marl_replay.store.layout import LARGE, MASK, Column, partition
 from marl_replay.store.spaces import Spec
 
 _MOST_PREFETCHED = 768  # Bytes on either side of a row. Beyond, the processor sees the pattern by itself.
-_CHUNK_BYTES = 1 << 15
+_LINES_IN_FLIGHT = 128  # Per chunk. Of many more prefetches at once, the processor drops some.
 _SCALARS = {
     "index": gather.INDEX,
     "reward": gather.REWARD,
@@ -64,19 +64,18 @@ def flat_signature(space: Any) -> Hashable:
     return space.shape, str(space.dtype)
 
 
+def _is_large(column: Column, mode: int) -> bool:
+    return column.leaf.nbytes > LARGE and mode != gather.MASK
+
+
 class Plan:
     """How to gather one kind of batch from one layout."""
 
     def __init__(
         self, core: Core, agents: list[int], joint: bool, agent_axis: bool, options: Options, request: Request
     ):
-        self.core, self.columns, self.agents, self.options, self.request = (
-            core,
-            core.columns,
-            agents,
-            options,
-            request,
-        )
+        self.core, self.columns, self.agents = core, core.columns, agents
+        self.options, self.request = options, request
         layout, schema = core.layout, core.layout.schema
         names = [layout.agents[agent] for agent in agents]
         observation_spaces = [schema.observation_spaces[name] for name in names]
@@ -108,12 +107,16 @@ class Plan:
         self._copies: dict[int, list[list[int]]] = {agent: [] for agent in agents}
         self.compressed: list[tuple[Any, int, int, Any]] = []
         """For each compressed leaf: its frames, the output with their handles, the output to fill, and for whom."""
+        self._large: dict[Any, list[tuple[int, int]]] = {}
+        """For each other large leaf, and for its `next_` twin: the output with the addresses, and the one to fill."""
         self._add_scalars()
         self._add_copies()
         table = np.zeros((len(layout.agents), max(map(len, self._copies.values())), gather.COPY_SIZE + 2), np.int64)
         for agent, copies in self._copies.items():
             table[agent, : len(copies)] = np.reshape(copies, (-1, table.shape[2]))
         self._table = table
+        columns = (column for agent in agents for column in layout.columns[agent])
+        self._blank = np.zeros(max(column.leaf.nbytes for column in columns) + rows.HEADER.itemsize, np.uint8)
 
     def _add_scalars(self) -> None:
         form, options, request = self.form, self.options, self.request
@@ -191,17 +194,20 @@ class Plan:
             per = Per.TEAM_CELL if mode == gather.TEAM else Per.CELL
             leaves = [(bool if kind == "mask" else leaf.dtype, time + leaf.shape) for leaf in spec.leaves]
             outputs = form.add(name, per, members, leaves, spec).outputs
-            handles: dict[int, int] = {}
+            handles: dict[int, int] = {}  # A large leaf is gathered as addresses, or if compressed as handles.
+            for leaf, (_, column) in enumerate(sources[positions[0]][1]):
+                if _is_large(column, mode):
+                    handles[leaf] = form.add(f"_{name}_{leaf}", per, members, [(np.int64, time)]).outputs[0]
+                    if not column.table.compressed:
+                        twins = self._large.setdefault((name.replace("next_", ""), positions, leaf), [])
+                        twins.append((handles[leaf], outputs[leaf]))
             readers: dict[tuple[str, int], set[int]] = {}
             for place, position in enumerate(positions):
                 place = place if form.agent_axis else 0
                 for leaf, (output, (number, column)) in enumerate(zip(outputs, sources[position][1], strict=True)):
-                    if column.table.name in self.core.frames:
-                        if leaf not in handles:
-                            handles[leaf] = form.add(f"_{name}_{leaf}", per, members, [(np.int64, time)]).outputs[0]
+                    if column.table.compressed:
                         readers.setdefault((column.table.name, leaf), set()).add(place)
-                        output = handles[leaf]
-                    lag = lags[position] if lags else 0
+                    lag, output = lags[position] if lags else 0, handles.get(leaf, output)
                     self._add_copy(self.agents[position], number, column, mode, name, count, lag, output, place)
             for (table, leaf), places in readers.items():  # Members of different groups have different tables.
                 for where in [...] if len(places) == len(members) else [slice(p, p + 1) for p in places]:
@@ -222,7 +228,9 @@ class Plan:
         elif mode == gather.OBSERVATIONS and entry[gather.FRAMES] == 1 and not lag:
             mode = gather.ONE
         elif mode == gather.MASK:
-            entry[gather.SIZE], entry[gather.CODE] = (math.prod(column.leaf.shape), number_code(column.leaf.dtype))
+            entry[gather.SIZE], entry[gather.CODE] = math.prod(column.leaf.shape), number_code(column.leaf.dtype)
+        if _is_large(column, mode) and not column.table.compressed:
+            entry[gather.DEFERRED], entry[gather.SIZE] = True, 8
         entry[gather.MODE] = mode
         self._copies[agent].append([*entry, output, place])
 
@@ -238,27 +246,25 @@ class Plan:
         record = layout.records[self.agents[0]]
         stride, header = record.dtype.itemsize, record.offset("header")
         lookback = max(map(options.lookback, form.agents))
+        back, on = min(header + lookback * stride, _MOST_PREFETCHED), min(options.n_step * stride, _MOST_PREFETCHED)
         constants[: gather.INDEX] = (
             self.core.block,
             form.joint,
             self.request.now,
             form.repeat,
             "_age" in form.fields,
-            min(header + lookback * stride, _MOST_PREFETCHED),
-            min(options.n_step * stride, _MOST_PREFETCHED),
-            # Few enough that what one copy has read is still in the cache for the next.
-            np.clip(
-                _CHUNK_BYTES // max((copies[..., gather.SIZE] * copies[..., gather.FRAMES]).max(), 1),
-                1,
-                gather.MOST_CELLS,
-            ),
+            back,
+            on,
+            min(_LINES_IN_FLIGHT // ((back + on + 126) // 64), gather.MOST_CELLS),
+            self._blank.ctypes.data,
         )
         for name, position in _SCALARS.items():
             if name in form.fields:
                 constants[position] = sheet.offsets[sheet.numbers[name]]
         constants[gather.SLOTS :] = self.agents[: len(form.members)]
         complete = not (self.compressed or {"weight", "relabeled", "agent_index"} & form.fields.keys())
-        return Sized(self, sheet, constants, copies, complete)
+        jobs = np.array([large.job(sheet, *outputs) for outputs in self._large.values()]) if self._large else None
+        return Sized(self, sheet, constants, copies, jobs, complete)
 
 
 @dataclass(frozen=True, slots=True)
@@ -269,5 +275,6 @@ class Sized:
     sheet: Sheet
     constants: np.ndarray
     copies: np.ndarray
+    jobs: np.ndarray | None
     complete: bool
-    """Whether `gather` leaves nothing to do."""
+    """Whether `gather` and `copy_large` leave nothing to do."""

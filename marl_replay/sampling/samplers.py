@@ -17,8 +17,9 @@ from marl_replay.sampling import uniform, windows
 from marl_replay.sampling.batch import Batch
 from marl_replay.sampling.catalog import Catalog
 from marl_replay.sampling.device import Device
-from marl_replay.sampling.gather import PLACES, gather
+from marl_replay.sampling.gather import gather
 from marl_replay.sampling.hindsight import Relabeller, check_goals
+from marl_replay.sampling.large import copy_large
 from marl_replay.sampling.options import Keywords, Options
 from marl_replay.sampling.picks import AGENT, random_state
 from marl_replay.sampling.plan import Plan, Request, Sized
@@ -80,7 +81,7 @@ class Sampler:
             check_goals(layout, self._numbers)
             lives = Catalog(core, alone, 1, 0 * self._lookback, False) if self._joint else self._catalog
             self._relabeller = Relabeller(core, self._numbers, self._joint, lives, hindsight, self._options.gamma)
-        self._gamma, self._places = self._options.gamma, np.zeros(PLACES, np.int64)
+        self._gamma = self._options.gamma
         self._plans: dict[Request, Plan] = {}
         self._sized: dict[Any, Sized] = {}
         with core.lock:
@@ -231,18 +232,9 @@ class Sampler:
 
         pinned = device.pinned(sheet.nbytes) if device and device.pins else None
         block = np.empty(sheet.nbytes, np.uint8) if pinned is None else pinned.numpy()
-        gather(
-            core.cursors,
-            core.columns,
-            sized.constants,
-            sized.copies,
-            self._gamma,
-            picks,
-            cells,
-            goals,
-            self._places,
-            block,
-        )
+        gather(core.cursors, core.columns, sized.constants, sized.copies, self._gamma, picks, cells, goals, block)
+        if sized.jobs is not None:
+            copy_large(sized.jobs, block)
         arrays = sheet.cut(block)
         if not sized.complete:
             self._complete(sized, arrays, picks, priorities)

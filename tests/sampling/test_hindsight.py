@@ -75,3 +75,15 @@ def test_goals_are_uniform_and_the_ratio_holds(strategy, goals):
 def test_a_function_that_returns_one_value_for_a_batch_is_refused(name):
     with pytest.raises(ValueError, match=rf"{name} must return shape \(4,\)"):
         relabelled(climb(), **{name: lambda *_: False}).sample(4)
+
+
+@pytest.mark.parametrize(("padding", "before"), [("zeros", 0), ("repeat", 3)])
+def test_a_goal_as_large_as_an_image_is_relabelled(padding, before):
+    seen = [{"achieved_goal": np.full(70, i), "desired_goal": np.full(70, 9)} for i in range(4)]
+    store = one_life(seen, ends="truncated", seen=spaces.Dict(goal_space(70)))
+
+    batch = relabelled(store, strategy="final", history=2, padding=padding).sample_episodes(1)
+
+    assert batch.obs["desired_goal"][0].mean(-1).tolist() == [[before, 3], [3, 3], [3, 3]]
+    assert (batch.next_obs["desired_goal"] == 3).all()
+    assert batch.next_obs["achieved_goal"][0].mean(-1).tolist() == [[0, 1], [1, 2], [2, 3]]

@@ -270,3 +270,27 @@ def test_prefetch_passes_an_error_on():
     with pytest.raises(mr.NotEnoughData):
         next(batches)
     assert list(batches) == []
+
+
+@pytest.mark.parametrize("size", [512, 513, 640, 2049, 4096])
+@pytest.mark.parametrize("history", [1, 3])
+def test_large_frames_come_whole_at_any_size(size, history):
+    frames = np.random.default_rng(0).integers(1, 256, (11, size), np.uint8)
+    store = one_life(frames, seen=spaces.Box(0, 255, (size,), np.uint8))
+
+    batch = mr.AgentSampler(store, history=history).all()
+
+    padded = np.concatenate([np.zeros((history - 1, size), np.uint8), frames])
+    stacks = np.stack([padded[t : t + history] for t in range(11)])
+    assert np.array_equal(batch.obs, stacks[:-1]) and np.array_equal(batch.next_obs, stacks[1:])
+
+
+def test_a_mask_as_large_as_an_image_comes_as_bools():
+    masks = np.arange(600) % [[2], [3]] == 0
+    seen = spaces.Dict(action_mask=spaces.MultiBinary(600))
+    store = mr.Store({"a": seen}, {"a": spaces.Discrete(600)}, 10)
+
+    batch = mr.AgentSampler(live(store, [{"action_mask": mask} for mask in masks])).all()
+
+    assert np.array_equal([batch.action_mask[0], batch.next_action_mask[0]], masks)
+    assert np.array_equal([batch.obs["action_mask"][0], batch.next_obs["action_mask"][0]], masks)
