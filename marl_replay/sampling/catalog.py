@@ -14,7 +14,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from marl_replay._native import helper, kernel, load_i32, load_u8, prefetch
+from marl_replay._native import helper, kernel, load_i32, load_u8, prefetch, store_u8
 from marl_replay.store import commit
 from marl_replay.store.core import Core
 from marl_replay.store.memory import zeros
@@ -88,9 +88,15 @@ class Catalog:
 
 
 @helper
+def bit_of(bits: np.ndarray, track: int, count: int) -> int:
+    """The address of the byte with a row's bit."""
+    return int(np.int64(bits.ctypes.data)) + track * bits.shape[1] + (count >> 3 & bits.shape[1] - 1)
+
+
+@helper
 def is_drawable(bits: np.ndarray, track: int, count: int) -> bool:
     """For a count between the track's LOW and HIGH."""
-    return bits[track, (count >> 3) & (bits.shape[1] - 1)] >> (count & 7) & 1 != 0
+    return load_u8(bit_of(bits, track, count)) >> (count & 7) & 1 != 0
 
 
 @helper
@@ -186,8 +192,8 @@ def _refresh(
                 acted = load_u8(header_of(cursors, columns, block, lane, teams[team, member], count) + IS_STEP)
                 if acted:
                     break
-            byte = (count >> 3) & (bits.shape[1] - 1)
-            bits[k, byte] = bits[k, byte] & ~(1 << (count & 7)) | acted << (count & 7)
+            byte = bit_of(bits, k, count)
+            store_u8(byte, load_u8(byte) & ~(1 << (count & 7)) | acted << (count & 7))
             if not acted:
                 continue
             opens = opens_episode(cursors, columns, block, teams, team, lane, count, joint)

@@ -8,16 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from marl_replay._native import helper, kernel, prefetch
-from marl_replay.sampling.catalog import HIGH, LOW, ON_LANE, OWNER, Catalog, is_drawable
+from marl_replay._native import helper, kernel, load_f64, prefetch, store_f64, unsigned
+from marl_replay.sampling.catalog import HIGH, LOW, ON_LANE, OWNER, Catalog, bit_of, is_drawable
 from marl_replay.sampling.options import Priority
-from marl_replay.sampling.picks import AGENT, COUNT, LANE, LIMIT, uniform
+from marl_replay.sampling.picks import AGENT, COUNT, LANE, LIMIT, advance
 from marl_replay.store.memory import zeros
 from marl_replay.store.spaces import to_numpy
 
 # Priorities are kept within these, so that no drawable step has none and no sum overflows.
 _LEAST, _MOST = 1e-290, 1e290
 _FOREIGN, _NOT_FINITE = 1, 2
+_TRACK, _COUNT, _POOL, _LEAF = range(4)  # What an update works out for each index.
 _BAD_ERRORS = "errors holds a NaN, or an infinite or overflowing value. No priority was changed."
 
 
@@ -56,15 +57,15 @@ class Priorities:
     def update(self, index: Any, errors: Any) -> None:
         index, errors = checked_update(index, errors)
         catalog, options = self.catalog, self.options
-        priorities, nodes = np.empty(len(index)), np.empty((len(index), 2), np.int64)
-        lanes = catalog.core.lanes
-        fault = _price(index, errors, options.alpha, options.epsilon, catalog.first_track, lanes, priorities, nodes)
+        self.enter()
+        fault = _update(
+            self.trees, self.levels, self.block, self.highest, catalog.tracks, catalog.first_track, catalog.core.lanes,
+            catalog.bits, index, errors, options.alpha, options.epsilon, np.empty((len(index), 4), np.int64),
+        )  # fmt: skip
         if fault == _FOREIGN:
             raise ValueError("index holds a value that is not from this sampler's batches. No priority was changed.")
         if fault:
             raise ValueError(_BAD_ERRORS)
-        self.enter()
-        _update(self.trees, self.levels, self.block, self.highest, catalog.tracks, catalog.bits, priorities, nodes)
 
     def _leaves(self) -> tuple[np.ndarray, np.ndarray]:
         """The pool and the leaf of every count that has been entered, track by track."""
@@ -97,7 +98,7 @@ class Priorities:
 
 
 def checked_update(index: Any, errors: Any) -> tuple[np.ndarray, np.ndarray]:
-    """Both as flat arrays, int64 and float64."""
+    """Both as new flat arrays, int64 and float64."""
     index, errors = to_numpy(index), to_numpy(errors)
     if index.shape != errors.shape:
         raise ValueError(f"errors has shape {errors.shape}, but index has {index.shape}. No priority was changed.")
@@ -125,10 +126,27 @@ def weigh(priorities: np.ndarray, beta: float, weights: np.ndarray) -> None:
 
 
 @helper
-def _sum_children(tree: np.ndarray, levels: np.ndarray, level: int, node: int) -> None:
-    at = levels[level - 1] + 8 * node
-    left = (tree[at] + tree[at + 1]) + (tree[at + 2] + tree[at + 3])
-    tree[levels[level] + node] = left + (tree[at + 4] + tree[at + 5]) + (tree[at + 6] + tree[at + 7])
+def _two(at: int) -> float:
+    """The sum of the two nodes at an address."""
+    return load_f64(at) + load_f64(at + 8)
+
+
+@helper
+def _eight(at: int) -> float:
+    return _two(at) + _two(at + 16) + _two(at + 32) + _two(at + 48)
+
+
+@helper
+def _child(at: int, mass: float) -> tuple[int, float]:
+    """Of the eight nodes at an address, the one in which `mass` falls, and how far into it. It halves them thrice."""
+    child = at
+    for half in (32, 16, 8):
+        lower = _two(child) + _two(child + 16) if half == 32 else _two(child) if half == 16 else load_f64(child)
+        upper = mass >= lower
+        child, mass = child + half * upper, mass - lower * upper
+    while load_f64(child) == 0:  # Rounding has carried the draw past the last child with weight.
+        child -= 8
+    return child - at, mass
 
 
 @kernel
@@ -137,7 +155,7 @@ def _sum_range(tree: np.ndarray, levels: np.ndarray, first: int, stop: int) -> N
     for level in range(1, len(levels) - 1):
         first, stop = first >> 3, (stop + 7) >> 3
         for node in range(first, stop):
-            _sum_children(tree, levels, level, node)
+            tree[levels[level] + node] = _eight(np.int64(tree.ctypes.data) + 8 * (levels[level - 1] + 8 * node))
 
 
 @kernel
@@ -181,54 +199,25 @@ def _draw(
     """Walk down one level at a time for the whole batch, so that its cache misses overlap."""
     per_pool = len(tracks) // len(trees)
     for pool in range(len(trees)):
-        tree, total = trees[pool], 0.0
-        for child in range(8):
-            total += tree[len(tree) - 8 + child]
-        for i in range(picks.shape[1]):
-            picks[pool, i, COUNT], mass[pool, i] = 0, uniform(random) * total
+        tree, own, left, state = np.int64(trees[pool].ctypes.data), picks[pool], mass[pool], random[0]
+        total = _eight(tree + 8 * levels[-2])
+        for i in range(len(own)):
+            state, fraction = advance(state)
+            own[i, COUNT], left[i] = 0, fraction * total  # Until the end, COUNT is a node's byte in its level.
+        random[0] = state
         for level in range(len(levels) - 2, -1, -1):
-            for i in range(picks.shape[1]):
-                at, left = levels[level] + 8 * picks[pool, i, COUNT], mass[pool, i]
-                chosen, running, passed = 0, 0.0, 0.0
-                for child in range(7):
-                    running += tree[at + child]
-                    chosen += running <= left
-                    passed = max(passed, running * (running <= left))
-                while tree[at + chosen] == 0:  # Rounding has carried the draw past the last child with weight.
-                    chosen -= 1
-                node = picks[pool, i, COUNT] = 8 * picks[pool, i, COUNT] + chosen
-                mass[pool, i] = left - passed
-                prefetch(np.int64(tree.ctypes.data) + 8 * (levels[max(level - 1, 0)] + 8 * node))
-        for i in range(picks.shape[1]):
-            leaf = picks[pool, i, COUNT]
-            k = pool * per_pool + leaf // block
-            picks[pool, i, AGENT], picks[pool, i, LANE] = tracks[k, OWNER], tracks[k, ON_LANE]
-            picks[pool, i, COUNT], picks[pool, i, LIMIT] = (tracks[k, LOW] + (leaf - tracks[k, LOW]) % block, n_step)
-            mass[pool, i] = tree[leaf]
-
-
-@kernel
-def _price(
-    index: np.ndarray,
-    errors: np.ndarray,
-    alpha: float,
-    epsilon: float,
-    first_track: np.ndarray,
-    lanes: int,
-    priorities: np.ndarray,
-    steps: np.ndarray,
-) -> int:
-    """Turn errors into `priorities`, and indices into `steps` of (track, count). Returns a fault, or 0."""
-    for i in range(len(index)):
-        count, place = divmod(index[i], len(first_track) * lanes)
-        agent, lane = divmod(place, lanes)
-        if count < 0 or first_track[agent] < 0:
-            return _FOREIGN
-        steps[i, 0], steps[i, 1] = first_track[agent] + lane, count
-        priorities[i] = max((abs(errors[i]) + epsilon) ** alpha, _LEAST)
-        if not (abs(errors[i]) < np.inf and priorities[i] <= _MOST):
-            return _NOT_FINITE
-    return 0
+            here, lower = tree + 8 * levels[level], tree + 8 * levels[max(level - 1, 0)]
+            for i in range(len(own)):
+                first = 8 * own[i, COUNT]
+                child, left[i] = _child(here + first, left[i])
+                own[i, COUNT] = first + child
+                if level:
+                    prefetch(lower + 8 * (first + child))
+        for i in range(len(own)):
+            track, place = divmod(unsigned(own[i, COUNT] >> 3), unsigned(block))
+            k, left[i] = unsigned(pool * per_pool) + track, load_f64(tree + own[i, COUNT])
+            own[i, AGENT], own[i, LANE], own[i, LIMIT] = tracks[k, OWNER], tracks[k, ON_LANE], n_step
+            own[i, COUNT] = tracks[k, LOW] + (np.int64(place) - tracks[k, LOW]) % block
 
 
 @kernel
@@ -238,19 +227,41 @@ def _update(
     block: int,
     highest: np.ndarray,
     tracks: np.ndarray,
+    first_track: np.ndarray,
+    lanes: int,
     bits: np.ndarray,
-    priorities: np.ndarray,
+    index: np.ndarray,
+    errors: np.ndarray,
+    alpha: float,
+    epsilon: float,
     steps: np.ndarray,
-) -> None:
-    per_pool, kept = len(tracks) // len(trees), 0
+) -> int:
+    """Check all, then change the trees. `errors` becomes the priorities. Returns a fault, or 0."""
+    per_pool = unsigned(len(tracks) // len(trees))
+    for i in range(len(index)):
+        count, place = divmod(unsigned(index[i]), unsigned(len(first_track) * lanes))
+        agent, lane = divmod(place, unsigned(lanes))
+        if index[i] < 0 or first_track[agent] < 0:
+            return _FOREIGN
+        if not abs(errors[i]) < np.inf:
+            return _NOT_FINITE
+        k = unsigned(first_track[agent]) + lane
+        pool, leaf = k // per_pool, k % per_pool * unsigned(block) + count % unsigned(block)
+        steps[i, _TRACK], steps[i, _COUNT], steps[i, _POOL], steps[i, _LEAF] = k, count, pool, leaf
+        prefetch(bit_of(bits, steps[i, _TRACK], steps[i, _COUNT]))
+        prefetch(np.int64(trees[pool].ctypes.data) + 8 * steps[i, _LEAF])
+        errors[i] = max((abs(errors[i]) + epsilon) ** alpha, _LEAST)
+        if not errors[i] <= _MOST:
+            return _NOT_FINITE
+
     for i in range(len(steps)):
-        k, count = steps[i, 0], steps[i, 1]
-        if tracks[k, LOW] <= count < tracks[k, HIGH] and is_drawable(bits, k, count):
-            pool, leaf = k // per_pool, k % per_pool * block + count % block
-            trees[pool, leaf] = priorities[i]
-            highest[pool] = max(highest[pool], priorities[i])
-            steps[kept, 0], steps[kept, 1] = pool, leaf
-            kept += 1
-    for level in range(1, len(levels) - 1):
-        for i in range(kept):
-            _sum_children(trees[steps[i, 0]], levels, level, steps[i, 1] >> 3 * level)
+        track, row, pool = steps[i, _TRACK], steps[i, _COUNT], unsigned(steps[i, _POOL])
+        if tracks[track, LOW] <= row < tracks[track, HIGH] and is_drawable(bits, track, row):
+            trees[pool, unsigned(steps[i, _LEAF])] = errors[i]
+            highest[pool] = max(highest[pool], errors[i])
+    for level in range(1, len(levels) - 1):  # Above a leaf that was passed over, the sums stay what they are.
+        here, lower = 8 * levels[level], 8 * levels[level - 1]
+        for i in range(len(steps)):
+            tree, node = np.int64(trees[unsigned(steps[i, _POOL])].ctypes.data), steps[i, _LEAF] >> 3 * level
+            store_f64(tree + here + 8 * node, _eight(tree + lower + 64 * node))
+    return 0

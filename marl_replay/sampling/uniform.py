@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from marl_replay._native import kernel, load_i32, unsigned
+from marl_replay._native import kernel, load_i32, prefetch, unsigned
 from marl_replay.sampling.catalog import (
     BEFORE,
     END,
@@ -18,6 +18,7 @@ from marl_replay.sampling.catalog import (
     STEPS_UP_TO,
     WHOLE_END,
     Catalog,
+    bit_of,
     find_span,
     find_track,
     is_drawable,
@@ -33,26 +34,32 @@ def draw_steps(
     tracks: np.ndarray, spans: np.ndarray, bits: np.ndarray, random: np.ndarray, n_step: int, picks: np.ndarray
 ) -> None:
     """Fill `picks` with drawable steps, all of a pool equally likely. No pool may be empty."""
-    size = len(tracks) // len(picks)
+    size, state = len(tracks) // len(picks), random[0]
     for pool in range(len(picks)):
-        first = pool * size
+        first, own, kept = pool * size, picks[pool], 0
         rows, steps = tracks[first + size - 1, ROWS_UP_TO], tracks[first + size - 1, STEPS_UP_TO]
-        dense, i, state = 3 * steps >= rows, 0, random[0]
-        while i < picks.shape[1]:
-            state, fraction = advance(state)
-            rank = int(fraction * (rows if dense else steps))
-            k = unsigned(find_track(tracks, first, size, ROWS_UP_TO if dense else STEPS_UP_TO, rank))
-            if dense:  # Most rows are steps: the rank is a row's, and if that is no step it is drawn again.
-                count = tracks[k, HIGH] - (tracks[k, ROWS_UP_TO] - rank)
-            else:  # Few are: the rank is a step's, so look for its span.
-                rank = tracks[k, STEPS] - (tracks[k, STEPS_UP_TO] - rank)
-                span = find_span(tracks, spans, k, BEFORE, rank)
-                count = span_field(spans, k, span, START) + rank - span_field(spans, k, span, BEFORE)
-            pick = picks[pool, unsigned(i)]
-            pick[AGENT], pick[LANE], pick[COUNT], pick[LIMIT] = (tracks[k, OWNER], tracks[k, ON_LANE], count, n_step)
-            if is_drawable(bits, k, count):
-                i += 1
-        random[0] = state
+        dense = 3 * steps >= rows
+        while kept < len(own):
+            missing = own[kept:]
+            for i in range(len(missing)):
+                state, fraction = advance(state)
+                rank = int(fraction * (rows if dense else steps))
+                k = find_track(tracks, first, size, ROWS_UP_TO if dense else STEPS_UP_TO, rank)
+                track = tracks[unsigned(k)]
+                if dense:  # Most rows are steps: the rank is a row's, and if that is no step it is drawn again.
+                    count = track[HIGH] - (track[ROWS_UP_TO] - rank)
+                else:  # Few are: the rank is a step's, so look for its span.
+                    rank = track[STEPS] - (track[STEPS_UP_TO] - rank)
+                    span = find_span(tracks, spans, k, BEFORE, rank)
+                    count = span_field(spans, k, span, START) + rank - span_field(spans, k, span, BEFORE)
+                missing[i, LANE], missing[i, COUNT] = k, count  # LANE holds the track for now.
+                prefetch(bit_of(bits, k, count))
+            for i in range(len(missing)):
+                k, count, pick = missing[i, LANE], missing[i, COUNT], own[unsigned(kept)]
+                track = tracks[unsigned(k)]
+                pick[AGENT], pick[LANE], pick[COUNT], pick[LIMIT] = track[OWNER], track[ON_LANE], count, n_step
+                kept += is_drawable(bits, k, count)
+    random[0] = state
 
 
 def count_episodes(catalog: Catalog) -> np.ndarray:
