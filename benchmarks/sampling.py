@@ -12,7 +12,7 @@ import marl_replay as mr
 from benchmarks import peers
 from benchmarks.timing import OURS, Row, against_own, against_peers, race
 from benchmarks.workload import BATCH, EPISODE, Workload, check, fields
-from marl_replay._native import copy
+from marl_replay._native import copy, load_u8, prefetch
 from marl_replay.buffers import DelayedBuffer
 
 MAIN, MANY = Workload(3, 1_000_000), Workload(32, 200_000)
@@ -28,6 +28,8 @@ def full_store(workload: Workload) -> mr.Store:
 @numba.njit
 def _bare_gather(address, rows, stride, out):
     for i in range(len(rows)):
+        for offset in (0, 64, 128, stride + 71):
+            prefetch(address + rows[min(i + 32, len(rows) - 1)] * stride + offset)
         target, source = np.int64(out.ctypes.data) + i * (stride + 72), address + rows[i] * stride
         copy(target, source, stride)
         copy(target + stride, source + stride, 72)
@@ -42,10 +44,14 @@ def floor(store: mr.Store, draws: int):
 
 
 @numba.njit
-def _bare_frames(address, rows, stride, out):
-    for i in range(len(rows)):
-        for later in range(2):
-            copy(np.int64(out[later, i].ctypes.data), address + (rows[i] + later) * stride, 4 * stride)
+def _read_frames(address, rows, stride):
+    """Touch each cache line of five frames a draw, eight draws in step, and write nothing."""
+    total = 0
+    for first in range(0, len(rows), 8):
+        for offset in range(0, 5 * stride, 64):
+            for row in rows[first : first + 8]:
+                total += load_u8(address + row * stride + offset)
+    return total
 
 
 def checked(contenders: dict, count: int) -> dict:
@@ -210,11 +216,12 @@ def pixels():
     work = {name: functools.partial(sampler.sample, 32) for name, sampler in samplers.items()}
     output, frames = np.stack([batch.obs, batch.next_obs]), stores["plain"].obs[0]
     draws, address = itertools.cycle(np.random.randint(len(frames) - 5, size=(4096, 32))), frames.ctypes.data
-
-    def bare():
-        _bare_frames(address, next(draws), frames.strides[0], np.empty_like(output))
-
-    contenders = {OURS: work["plain"], "a plain copy": output.copy, "floor": bare}
+    contenders = {
+        OURS: work["plain"],
+        "a plain copy": output.copy,
+        "only reading the frames": lambda: _read_frames(address, next(draws), frames.strides[0]),
+        "only writing the output": lambda: np.empty_like(output).fill(1),
+    }
     yield against_own("84x84 frames, history 4, 32 draws", contenders, 1.3)
     yield Row(
         "`compress=True`: memory", resident["plain"] / resident["compressed"], "times less", 10, None, resident, "MB"
