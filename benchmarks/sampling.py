@@ -12,7 +12,7 @@ import marl_replay as mr
 from benchmarks import peers
 from benchmarks.timing import OURS, Row, against_own, against_peers, race
 from benchmarks.workload import BATCH, EPISODE, Workload, check, fields
-from marl_replay._native import copy, load_u8, prefetch
+from marl_replay._native import copy, load_u8, prefetch, unsigned
 from marl_replay.buffers import DelayedBuffer
 
 MAIN, MANY = Workload(3, 1_000_000), Workload(32, 200_000)
@@ -49,8 +49,10 @@ def _read_frames(address, rows, stride):
     total = 0
     for first in range(0, len(rows), 8):
         for offset in range(0, 5 * stride, 64):
-            for row in rows[first : first + 8]:
-                total += load_u8(address + row * stride + offset)
+            for i in range(first, first + 8):
+                line = address + rows[unsigned(i)] * stride + offset
+                prefetch(line + 1024)
+                total += load_u8(line)
     return total
 
 
@@ -141,6 +143,10 @@ def options():
         sampler = kind(store, *args, **options)
         return lambda: fields(sampler.sample(BATCH))
 
+    def growth(work, stores, at_most):
+        floors = {f"floor at {name}": floor(store, len(store.agents) * BATCH) for name, store in stores.items()}
+        return against_own(work, {name: sample(store) for name, store in stores.items()} | floors, at_most)
+
     store = full_store(MAIN)
     yield against_own(
         "History 4, 3-step returns", {"both": sample(store, history=4, n_step=3), "plain": sample(store)}, 2.5
@@ -148,7 +154,7 @@ def options():
     times = race({"tensors": sample(store, device="cpu"), "arrays": sample(store)}, rounds=41)
     yield Row('`device="cpu"`', times["tensors"] - times["arrays"], "µs more than NumPy", at_most=15, measured=times)
     larger = Workload(3, 10 * MAIN.rows).store()
-    yield against_own("10 times the rows", {"10M rows": sample(larger), "1M rows": sample(store)}, 1.5)
+    yield growth("10 times the rows", {"10M rows": larger, "1M rows": store}, 1.5)
     del larger
     sparse = MAIN.store(rare=True)
     samplers = {
@@ -156,13 +162,13 @@ def options():
     }
     yield against_own("An agent alive in 1 row of 1,000", samplers, 3)
 
-    samples, adds = {}, {}
+    stores, adds = {}, {}
     for workload in (Workload(1000, 10_000), Workload(100, 10_000)):
         name, other = f"{workload.agents} agents", workload.store()
-        samples[name], step = sample(workload.store()), workload.step_dicts()
+        stores[name], step = workload.store(), workload.step_dicts()
         other.begin(step[1])
         adds[name] = functools.partial(other.add, *step)
-    yield against_own("1,000 agents: sample", samples, 12)
+    yield growth("1,000 agents: sample", stores, 12)
     yield against_own("1,000 agents: add", adds, 12)
 
     alone = full_store(Workload(1, MAIN.rows))
