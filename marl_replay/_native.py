@@ -139,7 +139,9 @@ def _prefetch(_: Any, address: Any) -> Any:
         signature = ir.FunctionType(ir.VoidType(), [_BYTES, _INT32, _INT32, _INT32])
         function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
         # Locality 2 asks for the second-level cache, which has room for far more misses at once than the first.
-        read, locality, data = _INT32(0), _INT32(2), _INT32(1)
+        # Zen 5's first level has enough, and locality 3 saves the second trip.
+        _, processor, _ = context.codegen().magic_tuple()
+        read, locality, data = _INT32(0), _INT32(3 if processor == "znver5" else 2), _INT32(1)
         builder.call(function, [builder.inttoptr(args[0], _BYTES), read, locality, data])
 
     return types.void(types.int64), emit

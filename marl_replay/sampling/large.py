@@ -16,7 +16,7 @@ from marl_replay.sampling.form import Sheet
 _CELLS, _FRAMES, _SIZE, _ADDRESSES, _TARGET = 0, 1, 2, 3, 5
 
 # More cells together gain a little at most sizes, but crowd one set of the cache at powers of two.
-_TOGETHER, _PIECE, _AHEAD = 4, 128, 2048
+_TOGETHER, _PIECE, _AHEAD = 4, 128, 1536
 
 # moves[m]: from where, to where, and the source that comes after it.
 _FROM, _TO, _THEN = range(3)
