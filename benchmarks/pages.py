@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 import psutil
+from llvmlite.binding import get_host_cpu_name
 
 
 def hardware() -> str:
@@ -14,7 +15,7 @@ def hardware() -> str:
     model = re.search(r"model name\s*: (.*)", text)
     virtual = " virtual" if "hypervisor" in text else ""
     return (
-        f"{os.cpu_count()}{virtual} cores of {model[1] if model else platform.machine()}, "
+        f"{os.cpu_count()}{virtual} cores of {model[1] if model else platform.machine()} ({get_host_cpu_name()}), "
         f"{psutil.virtual_memory().total / 2**30:.0f} GiB, {platform.system()}, Python {platform.python_version()}"
     )
 

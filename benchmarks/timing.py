@@ -62,9 +62,10 @@ class Row:
             for name, value in self.measured.items()
         )
         verdict = {True: "yes", False: "**no**", None: ""}[self.met]
+        decimals = 0 if self.value >= 100 else 1 if self.value >= 10 else 2 if self.value >= 0.1 else 3
         return [
             self.work,
-            f"**{self.value:,.{0 if self.value >= 100 else 1 if self.value >= 10 else 2}f}** {self.meaning}",
+            f"**{self.value:,.{decimals}f}** {self.meaning}",
             target,
             verdict,
             f"{figures} {self.unit}" if figures else "",
