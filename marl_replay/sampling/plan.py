@@ -15,7 +15,7 @@ from marl_replay.sampling.form import Form, Per, Sheet
 from marl_replay.sampling.options import Options
 from marl_replay.store import rows
 from marl_replay.store.core import Core
-from marl_replay.store.layout import LARGE, MASK, Column, partition
+from marl_replay.store.layout import LARGE, MASK, Column, Table, partition
 from marl_replay.store.spaces import Spec
 
 _MOST_PREFETCHED = 768  # Bytes on either side of a row. Beyond, the processor sees the pattern by itself.
@@ -194,24 +194,26 @@ class Plan:
             per = Per.TEAM_CELL if mode == gather.TEAM else Per.CELL
             leaves = [(bool if kind == "mask" else leaf.dtype, time + leaf.shape) for leaf in spec.leaves]
             outputs = form.add(name, per, members, leaves, spec).outputs
-            handles: dict[int, int] = {}  # A large leaf is gathered as addresses, or if compressed as handles.
-            for leaf, (_, column) in enumerate(sources[positions[0]][1]):
-                if _is_large(column, mode):
-                    handles[leaf] = form.add(f"_{name}_{leaf}", per, members, [(np.int64, time)]).outputs[0]
-                    if not column.table.compressed:
-                        twins = self._large.setdefault((name.replace("next_", ""), positions, leaf), [])
-                        twins.append((handles[leaf], outputs[leaf]))
-            readers: dict[tuple[str, int], set[int]] = {}
-            for place, position in enumerate(positions):
-                place = place if form.agent_axis else 0
-                for leaf, (output, (number, column)) in enumerate(zip(outputs, sources[position][1], strict=True)):
-                    if column.table.compressed:
-                        readers.setdefault((column.table.name, leaf), set()).add(place)
-                    lag, output = lags[position] if lags else 0, handles.get(leaf, output)
+            for leaf, output in enumerate(outputs):
+                columns = [sources[position][1][leaf] for position in positions]
+                if _is_large(columns[0][1], mode):
+                    output = self._add_handles(name, leaf, output, time, [column.table for _, column in columns])
+                for place, (position, (number, column)) in enumerate(zip(positions, columns, strict=True)):
+                    lag, place = lags[position] if lags else 0, place if form.agent_axis else 0
                     self._add_copy(self.agents[position], number, column, mode, name, count, lag, output, place)
-            for (table, leaf), places in readers.items():  # Members of different groups have different tables.
-                for where in [...] if len(places) == len(members) else [slice(p, p + 1) for p in places]:
-                    self.compressed.append((self.core.frames[table], handles[leaf], outputs[leaf], where))
+
+    def _add_handles(self, name: str, leaf: int, output: int, time: tuple[int, ...], tables: list[Table]) -> int:
+        """A large leaf is gathered as addresses, or if compressed as handles. Returns the output for those."""
+        values = self.form.outputs[output]
+        handles = self.form.add(f"_{name}_{leaf}", values.per, values.members, [(np.int64, time)]).outputs[0]
+        if not tables[0].compressed:
+            self._large.setdefault((name.replace("next_", ""), values.members, leaf), []).append((handles, output))
+        elif len({table.name for table in tables}) == 1:
+            self.compressed.append((self.core.frames[tables[0].name], handles, output, ...))
+        else:  # Members of different groups have different tables.
+            for place, table in enumerate(tables):
+                self.compressed.append((self.core.frames[table.name], handles, output, slice(place, place + 1)))
+        return handles
 
     def _add_copy(
         self, agent: int, number: int, column: Any, mode: int, name: str, frames: Any, lag: int, output: int, place: int
