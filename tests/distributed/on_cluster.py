@@ -1,5 +1,6 @@
 """Tests on a real two-node Ray cluster. test_distributed.py runs them."""
 
+import ast
 import os
 import pickle
 import signal
@@ -19,6 +20,7 @@ from tests.compare import STEP_FIELDS, assert_same
 from tests.pages import program
 from tests.play import RandomPlay, live, numbers_store
 from tests.reference import tree
+from tests.released.test_format_1 import FORMAT_1
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -265,3 +267,14 @@ def test_a_stalled_shard_holds_its_collector_back(ray):
 
 def test_the_code_of_the_docs_page_runs():
     exec(program("docs/distributed.md"), {"__name__": "__main__"})
+
+
+def test_a_sharded_store_and_its_samplers_state_of_format_1_open_whole():
+    with distributed.ShardedStore.load(FORMAT_1 / "sharded") as service:
+        sampler = distributed.JointSampler(service, priority=mr.Priority(alpha=1, epsilon=0))
+        sampler.load_state_dict(ast.literal_eval((FORMAT_1 / "sharded_sampler_state.txt").read_text()))
+
+        every, batch = sampler.all(), sampler.sample(500)
+
+        assert every.obs.tolist() == [[1, 2, 11, 12]] * 2 and every.terminated[0].tolist() == [False, True] * 2
+        assert np.allclose(batch.weight, 1 / batch.obs[0])  # Each step's priority was set to its observation.

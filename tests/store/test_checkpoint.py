@@ -7,7 +7,6 @@ import resource
 import shutil
 import signal
 import time
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -20,10 +19,8 @@ from marl_replay.store import manifest
 from tests.compare import Comparison
 from tests.play import RandomPlay, live, numbers_store, one_life
 from tests.processes import forked
-from tests.reference import tree
 
 KINDS = [("image", "discrete"), ("nested", "nested"), ("image", "discrete")]
-FORMAT_1 = Path(__file__).parent / "format_1"
 
 
 def rich(seed, **options):
@@ -70,37 +67,6 @@ def test_a_copy_holds_the_same_steps_and_goes_on(tmp_path_factory, seed, calls, 
     same_as_log(play)
     if how != "mmap":
         same_as_log(play.run(20))
-
-
-def test_the_checkpoint_of_format_1_opens_whole():
-    wanted = json.loads((FORMAT_1 / "expected.json").read_text())
-
-    for mmap in (False, True):
-        store = mr.Store.load(FORMAT_1 / "checkpoint", mmap=mmap)
-        assert as_lists(store) == wanted
-
-
-def as_lists(store):
-    batch = mr.JointSampler(store, history=2, n_step=2, gamma=0.5).all()
-    names = [
-        "obs",
-        "action",
-        "reward",
-        "next_obs",
-        "terminated",
-        "truncated",
-        "action_mask",
-        "state",
-        "extras",
-        "index",
-    ]
-
-    def listed(value):
-        return None if value is None else tree(lambda x: x.reshape(len(x), -1)[:, :4].tolist(), value)
-
-    return json.loads(
-        json.dumps({repr(a): {name: listed(getattr(batch[a], name)) for name in names} for a in store.agents})
-    )
 
 
 def test_numpy_alone_reads_the_filled_rows(tmp_path):
