@@ -3,7 +3,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: train test test-slow lint format bench results
+.PHONY: train test test-checked test-slow lint format bench results
 
 train: .venv/has-examples
 	$(BIN)/python examples/idqn.py $(ARGS)
@@ -11,12 +11,17 @@ train: .venv/has-examples
 test: .venv/has-dev
 	$(BIN)/python -m pytest -q -n 2 -m "not slow" $(ARGS)
 
+# The tests of the core again, with every access of every kernel checked.
+test-checked: .venv/has-dev
+	MARL_REPLAY_CHECKED=1 $(BIN)/python -m pytest -q -n 2 -m "not slow" tests/sampling tests/store tests/released $(ARGS)
+
 test-slow: .venv/has-dev
 	$(BIN)/python -m pytest -q -n 2 -m slow $(ARGS)
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/mypy
 
 format: .venv/has-dev

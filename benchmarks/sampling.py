@@ -12,8 +12,8 @@ import marl_replay as mr
 from benchmarks import peers
 from benchmarks.timing import OURS, Row, against_own, against_peers, race
 from benchmarks.workload import BATCH, EPISODE, Workload, check, fields
-from marl_replay._native import copy, load_u8, prefetch, unsigned
 from marl_replay.buffers import DelayedBuffer
+from marl_replay.kernels import copy, load_u8, prefetch, unsigned
 
 MAIN, MANY = Workload(3, 1_000_000), Workload(32, 200_000)
 EAGER = (peers.Cpprb, peers.StableBaselines, peers.TorchRL, peers.Tianshou)

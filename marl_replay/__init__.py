@@ -1,7 +1,21 @@
 """Replay memory for multi-agent reinforcement learning on PettingZoo."""
 
+from marl_replay.batch import Batch
 from marl_replay.errors import CheckpointError, NotEnoughData
-from marl_replay.sampling import AgentSampler, Batch, Hindsight, IndependentSampler, JointSampler, Priority, Sampler
+from marl_replay.rings import ColumnStorage
+from marl_replay.sampling import (
+    AgentSampler,
+    Hindsight,
+    IndependentSampler,
+    JointSampler,
+    Priority,
+    Recent,
+    Sampler,
+    Selector,
+    Shuffled,
+    Steps,
+    Subset,
+)
 from marl_replay.store import Episode, Group, Life, Store
 from marl_replay.wrappers import delay_observations, record
 
@@ -11,6 +25,7 @@ __all__ = [
     "AgentSampler",
     "Batch",
     "CheckpointError",
+    "ColumnStorage",
     "Episode",
     "Group",
     "Hindsight",
@@ -19,8 +34,13 @@ __all__ = [
     "Life",
     "NotEnoughData",
     "Priority",
+    "Recent",
     "Sampler",
+    "Selector",
+    "Shuffled",
+    "Steps",
     "Store",
+    "Subset",
     "delay_observations",
     "record",
 ]

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from marl_replay._util import whole_number
-from marl_replay.store import Store, commit, rows
-from marl_replay.store.spaces import Agent, Spec, Tree, array_space, flatten
-from marl_replay.store.stage import convert
+from marl_replay.batch import Device
+from marl_replay.common import whole_number
+from marl_replay.schema import Agent, SpaceSpec, array_space, copied
+from marl_replay.store import Store
 
 
 class Adapter:
@@ -19,20 +19,18 @@ class Adapter:
     @classmethod
     def _reading(cls, store: Store) -> Any:
         buffer = object.__new__(cls)
-        buffer.store, buffer._own = store, False
+        buffer.store = store
+        buffer._own = False
         return buffer
 
     def _check_own(self) -> None:
         if not self._own:
             raise ValueError(f"This {type(self).__name__} reads a recording, which only its recorder may write.")
 
-    def _cursor(self, column: int, agent: Agent | None = None) -> int:
-        core = self.store._core
-        return int(core.cursors[0, 0 if agent is None else core.layout.number_of(agent), column])
-
-    def _rows_held(self) -> int:
-        cursors = self.store._core.cursors[:, 0]
-        return int((cursors[:, rows.HEAD] - cursors[:, rows.TAIL]).sum())
+    def _cursor(self, name: str, agent: Agent | None = None) -> int:
+        """One field of an agent's cursor in lane 0; by default of the first agent's."""
+        rings = self.store.rings
+        return int(rings.cursors[name][0, 0 if agent is None else rings.schema.number_of(agent)])
 
 
 def draw_seed(seed: int | None) -> int:
@@ -48,10 +46,11 @@ class Checker:
     """Copies a value into one shape and dtype, or raises a `ValueError` that names it."""
 
     def __init__(self, name: str, shape: tuple[int, ...], dtype: Any) -> None:
-        self._name, self._spec = name, Spec(array_space(shape, dtype))
+        self._name = name
+        self._spec = SpaceSpec(array_space(shape, dtype))
 
     def __call__(self, value: Any) -> np.ndarray:
-        return convert(self._spec, value, self._name, ())[0].copy()
+        return copied(self._spec, value, self._name, ())
 
 
 def check_finite(**values: np.ndarray) -> None:
@@ -61,16 +60,5 @@ def check_finite(**values: np.ndarray) -> None:
             raise ValueError(f"{name} holds a NaN or an infinite value. Nothing was stored.")
 
 
-def add_chained(store: Store, action: Any, frame: Any, reward: Any, ends: bool, extras: Tree = None) -> None:
-    """A step of all agents, `[A, ...]` each. If it `ends` the episode, `frame` is the next episode's first."""
-    flags = np.full((1, len(reward)), ends)
-    store._add_batch(commit.CHAIN, action[None], frame[None], reward[None], flags, flags & False, extras=extras)
-
-
-def vectors(store: Store, kind: str, agent: Agent, values: Tree, lead: tuple[int, ...]) -> np.ndarray:
-    """Observations or actions as float32 `[*lead, size]`, discrete ones one-hot."""
-    return flatten((store.observation_spaces if kind == "obs" else store.action_spaces)[agent], values, lead)
-
-
-def tensors(device: Any, *arrays: np.ndarray) -> tuple[Any, ...]:
+def tensors(device: Device, *arrays: np.ndarray) -> tuple[Any, ...]:
     return tuple(device.move(np.ascontiguousarray(array, np.float32)) for array in arrays)

@@ -4,13 +4,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from marl_replay._util import whole_number
-from marl_replay.buffers.common import Adapter, Checker, check_finite, draw_seed, tensors, vectors
+from marl_replay.batch import Device
+from marl_replay.buffers.common import Adapter, Checker, check_finite, draw_seed, tensors
+from marl_replay.common import whole_number
 from marl_replay.sampling import AgentSampler
-from marl_replay.sampling.device import Device
+from marl_replay.schema import ONLY_AGENT, Agent, array_space
 from marl_replay.store import Store
-from marl_replay.store.environments import ONLY_AGENT
-from marl_replay.store.spaces import Agent, array_space
 
 
 class DelayedBuffer(Adapter):
@@ -29,27 +28,31 @@ class DelayedBuffer(Adapter):
         *,
         seed: int | None = None,
     ) -> None:
-        state, action = whole_number("state_dim", state_dim, 0), whole_number("action_dim", action_dim, 0)
+        state = whole_number("state_dim", state_dim, 0)
+        action = whole_number("action_dim", action_dim, 0)
         augmented = state + action * whole_number("delayed_steps", delayed_steps, 0)
         shapes = {"augmented_state": (augmented,), "state": (state,), "action": (action,), "reward": ()}
         shapes.update(next_augmented_state=(augmented,), next_state=(state,), done=())
         self._checks = {name: Checker(name, shape, np.float32) for name, shape in shapes.items()}
         extras = {name: array_space(shape, np.float32) for name, shape in shapes.items() if name != "reward"}
         # A row's observation comes before its step is known, so the pushed state is an extra too.
-        seen, done = {ONLY_AGENT: array_space((0,), np.float32)}, {ONLY_AGENT: extras.pop("action")}
+        observation_spaces = {ONLY_AGENT: array_space((0,), np.float32)}
+        action_spaces = {ONLY_AGENT: extras.pop("action")}
         self.capacity = whole_number("capacity", capacity, 1)
-        self.store = Store(seen, done, self.capacity + 1, extras=extras)
+        self.store = Store(observation_spaces, action_spaces, self.capacity + 1, extras=extras)
         self.store.begin({ONLY_AGENT: ()})
-        self._sampler, self._device = AgentSampler(self.store, seed=draw_seed(seed)), Device(device or "cpu")
+        self._sampler = AgentSampler(self.store, seed=draw_seed(seed))
+        self._device = Device(device or "cpu")
 
     @classmethod
     def from_store(
         cls, store: Store, agent: Agent | None, delayed_steps: int, device: Any = "cpu", *, seed: int | None = None
     ) -> Self:
         """Build the augmented states from one agent's plain recording. Discrete values are one-hot."""
-        buffer = cls._reading(store)
+        buffer: Self = cls._reading(store)
         buffer._sampler = AgentSampler(store, agent, delay=delayed_steps, seed=draw_seed(seed))
-        buffer.capacity, buffer._device = store.capacity, Device(device)
+        buffer.capacity = store.capacity
+        buffer._device = Device(device)
         return buffer
 
     @property
@@ -73,7 +76,9 @@ class DelayedBuffer(Adapter):
         self._check_own()
         given = (augmented_state, state, action, reward, next_augmented_state, next_state, done)
         row = {name: check(value)[None, None] for (name, check), value in zip(self._checks.items(), given, strict=True)}
-        action, reward, never = row.pop("action"), row.pop("reward"), np.zeros((1, 1), bool)
+        action = row.pop("action")
+        reward = row.pop("reward")
+        never = np.zeros((1, 1), bool)
         check_finite(action=action, reward=reward)
         self.store.add_batch(action, np.zeros((1, 1, 0), np.float32), reward, never, never, extras=row)
 
@@ -82,10 +87,11 @@ class DelayedBuffer(Adapter):
         batch = self._sampler.sample(batch_size)
         if self._own:
             names = ("augmented_state", "next_augmented_state", "done", "state", "next_state")
-            (before, after, done, state, next_state), action = ((batch.extras[name] for name in names), batch.action)
+            before, after, done, state, next_state = (batch.extras[name] for name in names)
+            action = batch.action
         else:
-            agent, lead = self._sampler.agents[0], batch.index.shape
-            before, after, done = batch.augmented_obs, batch.next_augmented_obs, batch.terminated
-            state, next_state = (vectors(self.store, "obs", agent, obs, lead) for obs in (batch.obs, batch.next_obs))
-            action = vectors(self.store, "action", agent, batch.action, lead)
+            before = batch.augmented_obs
+            after = batch.next_augmented_obs
+            done = batch.terminated
+            state, next_state, action = map(batch.vector, ("obs", "next_obs", "action"))
         return tensors(self._device, before, action, batch.reward[:, None], after, done[:, None], state, next_state)

@@ -1,20 +1,19 @@
 """The episode buffer of hindsight experience replay."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, Literal, Self
 
 import numpy as np
 from gymnasium import spaces
 
-from marl_replay._util import whole_number
-from marl_replay.buffers.common import Adapter, Checker, check_finite, draw_seed, vectors
+from marl_replay.buffers.common import Adapter, Checker, check_finite, draw_seed
+from marl_replay.common import whole_number
 from marl_replay.errors import NotEnoughData
-from marl_replay.sampling import AgentSampler, Hindsight
-from marl_replay.sampling.options import GoalFunction
+from marl_replay.rings import zeros
+from marl_replay.sampling import AgentSampler, GoalFunction, Hindsight, ask, count_episodes, earliest_goal
+from marl_replay.schema import ONLY_AGENT, Agent, array_space, map_tree
 from marl_replay.store import Store
-from marl_replay.store.environments import ONLY_AGENT
-from marl_replay.store.memory import zeros
-from marl_replay.store.spaces import Agent, array_space, map_tree
 
 Arrays = dict[str, np.ndarray]
 Strategy = Literal["future", "final", "episode"]
@@ -42,7 +41,9 @@ class HindsightBuffer(Adapter):
     ) -> None:
         self.timestamps = steps = whole_number("timestamps", timestamps, 1)
         self.size = whole_number("max_size", max_size, steps) // steps
-        self.sampler, self.per, self._filled = sampler, bool(per), 0
+        self.sampler = sampler
+        self.per = bool(per)
+        self._filled = 0
         state, action, goal = (whole_number(name, n, 0) for name, n in (("nS", nS), ("nA", nA), ("nG", nG)))
         self._shapes = {"observation": (steps + 1, state), "achieved_goal": (steps + 1, goal)}
         self._shapes.update(goal=(steps, goal), actions=(steps, action))
@@ -66,16 +67,17 @@ class HindsightBuffer(Adapter):
         seed: int | None = None,
     ) -> Self:
         """Relabel one agent's recording, whose episodes may have any length."""
-        buffer = cls._reading(store)
+        buffer: Self = cls._reading(store)
         hindsight = Hindsight(reward_fn, strategy=strategy, ratio=ratio)
         buffer._sampler = AgentSampler(store, agent, hindsight=hindsight, seed=draw_seed(seed))
-        buffer.size, buffer.per = store.capacity, False
+        buffer.size = store.capacity
+        buffer.per = False
         return buffer
 
     @property
     def counter(self) -> int:
         """The episodes held."""
-        return self._filled if self._own else int(self._sampler._whole_episodes()[0])
+        return self._filled if self._own else int(count_episodes(self._sampler.drawable)[0])
 
     @property
     def buffer(self) -> Arrays:
@@ -106,7 +108,7 @@ class HindsightBuffer(Adapter):
             desired = goal[:, None, min(t, self.timestamps - 1)]
             return {"observation": seen[:, None, t], "achieved_goal": achieved[:, None, t], "desired_goal": desired}
 
-        with self.store._core.lock:
+        with self.store.rings.lock:
             fresh = np.arange(self.counter, min(self.counter + count, self.size))
             lanes = np.concatenate([fresh, self._random.choice(self.counter, count - len(fresh), replace=False)])
             no = np.zeros((count, 1), bool)
@@ -120,7 +122,7 @@ class HindsightBuffer(Adapter):
     def sample_buffer(self, batch_size: int) -> Any:
         if not self._own:
             return self._relabelled(batch_size)
-        with self.store._core.lock:  # Held while the callback runs, so that no episode changes under it.
+        with self.store.rings.lock:  # Held while the callback runs, so that no episode changes under it.
             if not self.counter:
                 raise NotEnoughData("The buffer holds no episode yet.")
             episodes = {name: view[: self.counter] for name, view in self.buffer.items()}
@@ -129,13 +131,11 @@ class HindsightBuffer(Adapter):
             return self.sampler(episodes, batch_size)
 
     def _relabelled(self, batch_size: int) -> Arrays:
-        batch, agent = self._sampler.sample(batch_size), self._sampler.agents[0]
-        continuous = isinstance(self.store.action_spaces[agent], spaces.Box)
+        batch = self._sampler.sample(batch_size)
+        continuous = isinstance(self.store.action_spaces[batch.agents[0]], spaces.Box)
         drawn = {
             "goal": batch.obs["desired_goal"],
-            "actions": batch.action
-            if continuous
-            else vectors(self.store, "action", agent, batch.action, batch.index.shape),
+            "actions": batch.action if continuous else batch.vector("action"),
             "reward": batch.reward[:, None],
         }
         for suffix, obs in (("", batch.obs), ("_next", batch.next_obs)):
@@ -151,21 +151,27 @@ def hindsight_sampler(
 
     If the episodes have a `priority`, steps are drawn in proportion to it.
     """
-    Hindsight(reward_fn, strategy=strategy, ratio=ratio)  # Checks the arguments.
+
+    def flat_reward(achieved_goal: np.ndarray, goal: np.ndarray, extras: None) -> np.ndarray:
+        """This interface also takes rewards of shape `[N, 1]`."""
+        reward = np.asarray(reward_fn(achieved_goal, goal, extras))
+        return reward[:, 0] if reward.shape[1:] == (1,) else reward
+
+    checked = Hindsight(reward_fn, strategy=strategy, ratio=ratio)
+    hindsight = dataclasses.replace(checked, reward_fn=flat_reward)
     random = np.random.default_rng(draw_seed(seed))
 
     def sample(buffer_batch: Arrays, batchsize: int) -> Arrays:
-        size, (episodes, steps) = whole_number("batchsize", batchsize, 1), buffer_batch["actions"].shape[:2]
+        size = whole_number("batchsize", batchsize, 1)
+        episodes, steps = buffer_batch["actions"].shape[:2]
         weights = buffer_batch.get("priority")
         chances = weights.ravel() / weights.sum() if weights is not None and weights.any() else None
         episode, t = np.divmod(random.choice(episodes * steps, size, p=chances), steps)
         drawn = {name: array[episode, t] for name, array in buffer_batch.items()}
-        earliest = {"future": t + 1, "final": steps, "episode": 1}[strategy]
+        earliest = earliest_goal(hindsight.strategy_number, t, 1, steps)
         goal = buffer_batch["achieved_goal"][episode, random.integers(earliest, steps + 1, size)]
-        drawn["goal"] = np.where(random.random((size, 1)) < ratio, goal, drawn["goal"])
-        reward = np.asarray(reward_fn(drawn["achieved_goal_next"], drawn["goal"], None))
-        if reward.shape not in ((size,), (size, 1)):
-            raise ValueError(f"reward_fn must return shape ({size},), one value per goal, but gave {reward.shape}.")
-        return {**drawn, "reward": reward.reshape(size, 1)}
+        drawn["goal"] = np.where(random.random((size, 1)) < hindsight.ratio, goal, drawn["goal"])
+        reward = ask(hindsight, "reward_fn", size, drawn["achieved_goal_next"], drawn["goal"], None)
+        return {**drawn, "reward": reward[:, None]}
 
     return sample

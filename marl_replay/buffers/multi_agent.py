@@ -5,11 +5,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from marl_replay._util import whole_number
-from marl_replay.buffers.common import Adapter, Checker, add_chained, check_finite, draw_seed, shape_of
+from marl_replay.buffers.common import Adapter, Checker, check_finite, draw_seed, shape_of
+from marl_replay.common import whole_number
 from marl_replay.sampling import JointSampler
-from marl_replay.store import Store, rows
-from marl_replay.store.spaces import array_space, map_tree, to_numpy
+from marl_replay.schema import array_space, map_tree, to_numpy
+from marl_replay.store import Store, add_chained, field_view, header_view
 
 
 class MultiAgentBuffer(Adapter):
@@ -28,10 +28,12 @@ class MultiAgentBuffer(Adapter):
         dtype: Any = np.uint8,
         seed: int | None = None,
     ) -> None:
-        names, shape = range(whole_number("agents", agents, 1)), shape_of("state_shape", state_shape)
-        seen, done = array_space(shape, dtype), array_space((), np.int32)
+        names = range(whole_number("agents", agents, 1))
+        shape = shape_of("state_shape", state_shape)
+        frames = dict.fromkeys(names, array_space(shape, dtype))
+        actions = dict.fromkeys(names, array_space((), np.int32))
         extras = {"is_over": array_space((), bool)}
-        self.store = Store(dict.fromkeys(names, seen), dict.fromkeys(names, done), max_size, extras=extras)
+        self.store = Store(frames, actions, max_size, extras=extras)
         self._read(history_len, seed)
         self._frame = Checker("obs", (len(names), *shape), dtype)
         kinds = {"actions": np.int32, "rewards": np.float32, "terminals": bool}
@@ -42,7 +44,9 @@ class MultiAgentBuffer(Adapter):
     def _read(self, history_len: int, seed: int | None) -> None:
         store = self.store
         self._sampler = JointSampler(store, history=history_len, seed=draw_seed(seed))
-        self.max_size, self.history_len, self.agents = store.capacity, int(history_len), len(store.agents)
+        self.max_size = store.capacity
+        self.history_len = int(history_len)
+        self.agents = len(store.agents)
         self.state_shape = store.observation_spaces[store.agents[0]].shape
 
     @classmethod
@@ -50,7 +54,7 @@ class MultiAgentBuffer(Adapter):
         """Read all agents of a recording. An absent agent has zero frames, and `terminals` true."""
         if len(store.groups) > 1:
             raise ValueError("MultiAgentBuffer stacks its agents, so they need equal shapes. Use mr.JointSampler.")
-        buffer = cls._reading(store)
+        buffer: Self = cls._reading(store)
         buffer._read(history_len, seed)
         return buffer
 
@@ -64,11 +68,12 @@ class MultiAgentBuffer(Adapter):
             add_chained(self.store, actions, frame, rewards, bool(terminals.all()), {"is_over": terminals[None]})
         else:
             self.store.begin_batch(frame[None])
-        self._effect, self._open = None, True
+        self._effect = None
+        self._open = True
         return self._newest()
 
     def _newest(self) -> int:
-        return (self._cursor(rows.HEAD) - 1) % self.max_size
+        return (self._cursor("head") - 1) % self.max_size
 
     def append_effect(self, effect: Any) -> None:
         """Complete the newest frame's step with `(index, obs, actions, rewards, terminals)`."""
@@ -81,12 +86,11 @@ class MultiAgentBuffer(Adapter):
         self._effect = [actions, rewards, terminals]
         self._open = self._open or bool(terminals.all())
         # The row is no step until the next frame comes, but the arrays show its effect at once.
-        with self.store._core.lock:
-            row = self._records()[:, index]
-            row["header"]["reward"], row["action0"], row["extras0"] = rewards, actions, terminals
-
-    def _records(self) -> np.ndarray:
-        return self.store._core.tables["group0"]
+        rings = self.store.rings
+        with rings.lock:
+            header_view(rings, "reward", 0, writable=True)[:, index] = rewards
+            field_view(rings, "action", 0, writable=True)[:, index] = actions
+            field_view(rings, "extras", 0, writable=True)["is_over"][:, index] = terminals
 
     def end_episode(self) -> None:
         """End at a time limit: the newest frame is the final observation. Between episodes it does nothing."""
@@ -105,7 +109,8 @@ class MultiAgentBuffer(Adapter):
     def sample(self, batch_size: int) -> tuple[np.ndarray, ...]:
         """`(states, actions, rewards, next_states, terminals)`, each `[B, A, ...]`."""
         batch = self._sampler.sample(batch_size)
-        actions, after = batch.action, batch.next_obs
+        actions = batch.action
+        after = batch.next_obs
         if self._own:
             terminals = batch.extras["is_over"]
         else:
@@ -116,7 +121,7 @@ class MultiAgentBuffer(Adapter):
         return map_tree(lambda array: np.ascontiguousarray(array.swapaxes(0, 1)), parts)
 
     def __len__(self) -> int:
-        return self._rows_held()
+        return int(self.store.rings.rows_held[:, 0].sum())
 
     def __str__(self) -> str:
         return (
@@ -140,4 +145,4 @@ class MultiAgentBuffer(Adapter):
 
     @property
     def isOver(self) -> np.ndarray:
-        return self.store._field("extras")["is_over"] if self._own else self.store.terminated
+        return field_view(self.store.rings, "extras", 0)["is_over"] if self._own else self.store.terminated

@@ -4,15 +4,14 @@ from typing import Any, Self
 
 import numpy as np
 
-from marl_replay._util import whole_number
-from marl_replay.buffers.common import Adapter, Checker, draw_seed, tensors, vectors
+from marl_replay.batch import Device
+from marl_replay.buffers.common import Adapter, Checker, draw_seed, tensors
+from marl_replay.common import whole_number
 from marl_replay.errors import NotEnoughData
+from marl_replay.rings import ROW
 from marl_replay.sampling import AgentSampler, JointSampler, Sampler
-from marl_replay.sampling.device import Device
-from marl_replay.sampling.picks import COUNT, LIMIT
-from marl_replay.sampling.plan import SEQUENCES
-from marl_replay.store import Store, rows
-from marl_replay.store.spaces import Agent, array_space
+from marl_replay.schema import Agent, array_space
+from marl_replay.store import Store, field_view
 
 
 class NStepBuffer(Adapter):
@@ -36,8 +35,8 @@ class NStepBuffer(Adapter):
             "observation": (whole_number("obs_size", obs_size, 0),),
             "action": (whole_number("act_size", act_size, 0),),
         }
-        seen, done = (dict.fromkeys(names, array_space(shape, np.float32)) for shape in shapes.values())
-        self.store = Store(seen, done, buffer_size, extras={"mask": array_space((), np.float32)})
+        observations, actions = (dict.fromkeys(names, array_space(shape, np.float32)) for shape in shapes.values())
+        self.store = Store(observations, actions, buffer_size, extras={"mask": array_space((), np.float32)})
         # The first observation is zeros until the caller copies one into obs[0].
         self.store.begin_batch(np.zeros((1, len(names), *shapes["observation"]), np.float32))
         self._read(JointSampler(self.store), replay_initial, seed)
@@ -45,8 +44,11 @@ class NStepBuffer(Adapter):
         self._checks = [Checker(name, (len(names), *shape), np.float32) for name, shape in shapes.items()]
 
     def _read(self, sampler: Sampler, replay_initial: float, seed: int | None) -> None:
-        self._sampler, self._random, self._device = (sampler, np.random.default_rng(draw_seed(seed)), Device("cpu"))
-        self.buffer_size, self.num_processes = self.store.capacity, len(sampler.agents)
+        self._sampler = sampler
+        self._random = np.random.default_rng(draw_seed(seed))
+        self._device = Device("cpu")
+        self.buffer_size = self.store.capacity
+        self.num_processes = len(sampler.agents)
         self.replay_initial = whole_number("replay_initial", replay_initial, 0)
 
     @classmethod
@@ -57,7 +59,7 @@ class NStepBuffer(Adapter):
 
         A window may run into a termination, after which all is zeros, but never past a truncation.
         """
-        buffer = cls._reading(store)
+        buffer: Self = cls._reading(store)
         buffer._read(AgentSampler(store, agent), replay_initial, seed)
         return buffer
 
@@ -78,53 +80,44 @@ class NStepBuffer(Adapter):
 
     def get_batch(self, batch_size: int, num_steps: int) -> dict[str, Any]:
         """Whole windows of `num_steps` steps, time first. Draw `b` fills the columns `b * P` to `(b + 1) * P`."""
-        size, steps = whole_number("batch_size", batch_size, 1), whole_number("num_steps", num_steps, 1)
-        with self.store._core.lock:
-            batch = self._sampler._unroll(SEQUENCES, self._starts(size, steps), 0, steps, None)
+        size = whole_number("batch_size", batch_size, 1)
+        steps = whole_number("num_steps", num_steps, 1)
+        with self.store.rings.lock:
+            batch = self._sampler.get_sequences(self._draw_starts(size, steps), steps)
         if self._own:
             parts = [batch.trajectory.obs, batch.action, batch.reward, batch.extras["mask"]]
         else:
-            agent, seen = self._sampler.agents[0], batch.trajectory.valid
-            parts = [
-                (vectors(self.store, "obs", agent, batch.trajectory.obs, seen.shape) * seen[..., None])[None],
-                (vectors(self.store, "action", agent, batch.action, batch.valid.shape) * batch.valid[..., None])[None],
-                batch.reward[None],
-                (batch.valid & ~batch.terminated)[None],
-            ]
+            alone = [batch.trajectory.vector(), batch.vector("action"), batch.reward, batch.valid & ~batch.terminated]
+            parts = [part[None] for part in alone]
         by_time = [part.swapaxes(0, 2).reshape(part.shape[2], size * len(part), *part.shape[3:]) for part in parts]
-        return dict(
-            zip(
-                ("obs_batch", "action_batch", "reward_batch", "mask_batch"),
-                tensors(self._device, *by_time),
-                strict=True,
-            )
-        )
+        names = ("obs_batch", "action_batch", "reward_batch", "mask_batch")
+        return dict(zip(names, tensors(self._device, *by_time), strict=True))
 
-    def _starts(self, size: int, steps: int) -> np.ndarray:
-        """Picks that are followed by `steps - 1` more steps, or by a termination."""
-        catalog = self._sampler._catalog
-        catalog.refresh()
-        runs = catalog.runs()
-        lasts = runs[:, [0, 1, 3]] - [0, 0, 1]
-        terminated = self.store._core.take(0, lasts, rows.HEADER)["terminated"]
-        ends = np.maximum(runs[:, 3] - runs[:, 2] - np.where(terminated, 0, steps - 1), 0).cumsum()
-        if self.store.total_steps < self.replay_initial or not ends[-1:].any():
+    def _draw_starts(self, size: int, steps: int) -> np.ndarray:
+        """Indices of steps that are followed by `steps - 1` more, or by a termination. All are equally likely."""
+        drawable = self._sampler.drawable
+        drawable.refresh()
+        firsts, lengths = drawable.spans()
+        lasts = firsts[list(ROW.names or ())].astype(ROW)
+        lasts["count"] += lengths - 1
+        terminated = self.store.rings.headers(lasts)["terminated"]
+        choices = np.where(terminated, lengths, np.maximum(lengths - (steps - 1), 0))
+        if self.store.total_steps < self.replay_initial or not choices.any():
             raise NotEnoughData("Not enough data!")
-        ranks = self._random.integers(ends[-1], size=size)
-        chosen = np.searchsorted(ends, ranks, side="right")
-        picks = runs[chosen]
-        picks[:, COUNT] += ranks - np.concatenate([[0], ends])[chosen]
-        picks[:, LIMIT] = 1
-        return picks[None]
+        ranks = self._random.integers(choices.sum(), size=size)
+        spans = np.searchsorted(choices.cumsum(), ranks, side="right")
+        starts = firsts[spans]
+        starts["count"] += ranks - (choices.cumsum() - choices)[spans]
+        return drawable.index_of(starts)
 
     @property
     def step(self) -> int:
         """The row that the next action goes to."""
-        return max(self._cursor(rows.HEAD, self._sampler.agents[0]) - 1, 0) % self.store._core.block
+        return max(self._cursor("head", self._sampler.agents[0]) - 1, 0) % self.store.rings.schema.ring_size
 
     @property
     def is_full(self) -> bool:
-        return self._cursor(rows.TAIL, self._sampler.agents[0]) > 0
+        return self._cursor("tail", self._sampler.agents[0]) > 0
 
     def _tensor(self, view: np.ndarray) -> Any:
         if self._own:
@@ -150,7 +143,9 @@ class NStepBuffer(Adapter):
     @property
     def masks(self) -> Any:
         group = self.store.group(self._sampler.agents[0])
-        return self._tensor(group._field("extras")["mask"] if self._own else group.is_step & ~group.terminated)
+        return self._tensor(
+            field_view(self.store.rings, "extras", 0)["mask"] if self._own else group.is_step & ~group.terminated
+        )
 
 
 def _column(values: Any) -> Any:

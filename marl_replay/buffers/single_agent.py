@@ -4,24 +4,26 @@ from typing import Any, Self
 
 import numpy as np
 
-from marl_replay.buffers.common import Adapter, Checker, add_chained, check_finite, draw_seed, shape_of
+from marl_replay.buffers.common import Adapter, Checker, check_finite, draw_seed, shape_of
+from marl_replay.rings import count_of
 from marl_replay.sampling import AgentSampler
-from marl_replay.store import Store, rows
-from marl_replay.store.environments import ONLY_AGENT
-from marl_replay.store.spaces import Agent, array_space, map_tree
+from marl_replay.schema import ONLY_AGENT, Agent, array_space, map_tree
+from marl_replay.store import Store, add_chained
 
 
 class SingleAgentBuffer(Adapter):
     """`dimO` and `dimA` are a size or a shape. Observations are stored in `dtype`."""
 
     def __init__(self, size: float, dimO: Any, dimA: Any, dtype: Any = np.float32, *, seed: int | None = None) -> None:
-        seen, done = shape_of("dimO", dimO), shape_of("dimA", dimA)
-        self.store = Store({ONLY_AGENT: array_space(seen, dtype)}, {ONLY_AGENT: array_space(done, np.float32)}, size)
+        observation_shape = shape_of("dimO", dimO)
+        action_shape = shape_of("dimA", dimA)
+        observation_spaces = {ONLY_AGENT: array_space(observation_shape, dtype)}
+        self.store = Store(observation_spaces, {ONLY_AGENT: array_space(action_shape, np.float32)}, size)
         self._sampler = AgentSampler(self.store, seed=draw_seed(seed))
         self._checks = (
-            Checker("observation", seen, dtype),
+            Checker("observation", observation_shape, dtype),
             Checker("terminal", (), bool),
-            Checker("action", done, np.float32),
+            Checker("action", action_shape, np.float32),
             Checker("reward", (), np.float32),
         )
         self._last: tuple[np.ndarray, ...] | None = None
@@ -31,8 +33,9 @@ class SingleAgentBuffer(Adapter):
     @classmethod
     def from_store(cls, store: Store, agent: Agent | None = None, *, seed: int | None = None) -> Self:
         """Read one agent of a recording. `t` is `terminated`, so a time limit bootstraps."""
-        buffer = cls._reading(store)
-        buffer._sampler, buffer._infos = AgentSampler(store, agent, seed=draw_seed(seed)), {}
+        buffer: Self = cls._reading(store)
+        buffer._sampler = AgentSampler(store, agent, seed=draw_seed(seed))
+        buffer._infos = {}
         return buffer
 
     @property
@@ -47,7 +50,7 @@ class SingleAgentBuffer(Adapter):
     @property
     def i(self) -> int:
         """The newest row since `reset()`, or -1."""
-        written = self._enqueued if self._own else self._cursor(rows.HEAD, self._sampler.agents[0])
+        written = self._enqueued if self._own else self._cursor("head", self._sampler.agents[0])
         return (written - 1) % (self.size // self.store.lanes) if written else -1
 
     def enqueue(self, observation: Any, terminal: Any, action: Any, reward: Any, info: Any = None) -> None:
@@ -60,8 +63,9 @@ class SingleAgentBuffer(Adapter):
             self.store.begin_batch(frame[None])
         else:
             add_chained(self.store, self._last[0], frame, self._last[1], bool(self._last[2][0]))
-        self._last, self._enqueued = (move, pay, ends), self._enqueued + 1
-        row = (self._cursor(rows.HEAD) - 1) % self.size
+        self._last = (move, pay, ends)
+        self._enqueued += 1
+        row = (self._cursor("head") - 1) % self.size
         if info is None:
             self._infos.pop(row, None)
         else:
@@ -71,15 +75,18 @@ class SingleAgentBuffer(Adapter):
         """`(o, a, r, t, o2, info)`. `o2` is the observation enqueued next, also after a terminal step."""
         batch = self._sampler.sample(size)
         infos = np.empty(len(batch.index), object)
-        if self._infos:  # With one agent and one lane, an index is the row's count.
-            infos[:] = np.fromiter(map(self._infos.get, (batch.index % self.size).tolist()), object)
+        if self._infos:
+            rows = count_of(batch.index, agents=1, lanes=1) % self.size
+            infos[:] = np.fromiter(map(self._infos.get, rows.tolist()), object)
         actions = map_tree(lambda array: array.astype(np.float32, copy=False), batch.action)
         return batch.obs, actions, batch.reward, batch.terminated, batch.next_obs, infos
 
     def reset(self) -> None:
         self._check_own()
         self.store.clear()
-        self._last, self._infos, self._enqueued = None, {}, 0
+        self._last = None
+        self._infos = {}
+        self._enqueued = 0
 
     def __repr__(self) -> str:
         return f"SingleAgentBuffer({self.n:,} of {self.size:,} rows)"

@@ -12,7 +12,8 @@ from typing import NoReturn
 from marl_replay import __version__
 from marl_replay.cli import play, summary
 from marl_replay.export import to_minari
-from marl_replay.store import Store, manifest
+from marl_replay.files import LIVE, saved_kind
+from marl_replay.store import Store
 
 
 class _Parser(argparse.ArgumentParser):
@@ -55,7 +56,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _open(directory: Path) -> Store:
-    return Store.open(directory) if manifest.kind_of(directory) == manifest.LIVE else Store.load(directory, mmap=True)
+    return Store.open(directory) if saved_kind(directory) == LIVE else Store.load(directory, mmap=True)
 
 
 def _record(args: argparse.Namespace) -> None:

@@ -14,9 +14,10 @@ import numpy as np
 import pettingzoo
 from tqdm import tqdm
 
-from marl_replay._util import whole_number
-from marl_replay.store import Store, checkpoint
-from marl_replay.store.layout import MASK
+from marl_replay.common import whole_number
+from marl_replay.files import check_target
+from marl_replay.schema import MASK
+from marl_replay.store import Store
 from marl_replay.wrappers import record
 
 
@@ -68,7 +69,7 @@ def _episode(env: Any, seed: int | None) -> Iterator[None]:
 def record_to(out: Path, name: str, steps: int, seed: int, state: bool, api: str | None, options: str) -> Store:
     """Record and save. On Ctrl-C, what has been recorded is saved too."""
     steps = whole_number("--steps", steps, 1)
-    checkpoint.check_target(out)
+    check_target(out)
     try:
         arguments = dict(json.loads(options))
     except (ValueError, TypeError):

@@ -5,11 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from marl_replay._util import require, size_in_words
-from marl_replay.store import Store, rows
-from marl_replay.store.core import places_of
-from marl_replay.store.episodes import ended_lives
-from marl_replay.store.manifest import name_to_json
+from marl_replay.common import require, size_in_words
+from marl_replay.files import name_to_json
+from marl_replay.rings import rows_between
+from marl_replay.store import Store, ended_lives
 
 Lives = dict[Any, tuple[int, np.ndarray]]
 """For each agent: its held steps, and the (return, length, terminated) of each life that is whole and has ended."""
@@ -17,11 +16,13 @@ Lives = dict[Any, tuple[int, np.ndarray]]
 
 def lives_of(store: Store) -> Lives:
     """Reads only the rows' headers, so a store of images takes no longer than another."""
-    core, found = store._core, {}
+    rings = store.rings
+    found = {}
     for number, agent in enumerate(store.agents):
-        steps, lives = 0, []
-        for lane, cursor in enumerate(core.cursors[:, number]):
-            header = core.take(0, places_of(number, lane, cursor[rows.TAIL], cursor[rows.HEAD]), rows.HEADER)
+        steps = 0
+        lives = []
+        for lane, cursor in enumerate(rings.cursors[:, number]):
+            header = rings.headers(rows_between(number, lane, cursor["tail"], cursor["head"]))
             starts, stops = ended_lives(header)
             totals = np.concatenate([[0], header["reward"].cumsum(dtype=np.float64)])
             lives.append(np.stack([totals[stops] - totals[starts], stops - starts, header["terminated"][stops - 1]], 1))
@@ -35,17 +36,17 @@ def _spread(values: np.ndarray) -> dict[str, float] | None:
 
 
 def summarise(store: Store, lives: Lives) -> dict[str, Any]:
-    core = store._core
-    held = (core.cursors[..., rows.HEAD] - core.cursors[..., rows.TAIL]).sum(0).tolist()
+    schema = store.rings.schema
+    held = store.rings.rows_held.sum(0).tolist()
     agents = []
     for number, (agent, (steps, ended)) in enumerate(lives.items()):
-        tables = {core.layout.records[number], *(column.table for column in core.layout.columns[number])}
+        tables = {schema.records[number], *(column.table for column in schema.columns[number])}
         agents.append(
             {
                 "name": name_to_json(agent),
                 "label": repr(agent),
-                "observation_space": str(core.layout.specs["obs"][number]),
-                "action_space": str(core.layout.specs["action"][number]),
+                "observation_space": str(schema.specs["obs"][number]),
+                "action_space": str(schema.specs["action"][number]),
                 "steps": steps,
                 "episodes": len(ended),
                 "terminated": int(ended[:, 2].sum()),
@@ -55,7 +56,7 @@ def summarise(store: Store, lives: Lives) -> dict[str, Any]:
                 "bytes": held[number] * sum(table.dtype.itemsize for table in tables if not table.shared),
             }
         )
-    shared = held[0] * sum(table.dtype.itemsize for table in core.layout.tables if table.shared)
+    shared = held[0] * sum(table.dtype.itemsize for table in schema.tables if table.shared)
     return {
         "steps": len(store),
         "total_steps": store.total_steps,

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from marl_replay._util import require
+from marl_replay.common import require
 
 
 def running_ray() -> Any:
@@ -15,7 +15,8 @@ def running_ray() -> Any:
 
 def answers(calls: dict[Any, Any], timeout: float) -> dict[Any, Any]:
     """The results of those calls whose shard is up and answers in time. What a call itself raises is raised."""
-    ray, results = running_ray(), {}
+    ray = running_ray()
+    results = {}
     ready = set(ray.wait(list(calls.values()), num_returns=len(calls), timeout=timeout)[0]) if calls else ()
     for key, call in calls.items():
         try:

@@ -9,29 +9,30 @@ import functools
 import threading
 import uuid
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Any, Unpack
+from typing import Any, NoReturn, Unpack
 
 import numpy as np
 
 from marl_replay import sampling
-from marl_replay._util import names_in_words, whole_number
-from marl_replay.distributed import merge
+from marl_replay.batch import Batch
+from marl_replay.common import names_in_words, whole_number
 from marl_replay.distributed.cluster import answers, running_ray
-from marl_replay.distributed.service import ShardedStore
+from marl_replay.distributed.merging import merge
+from marl_replay.distributed.service import ShardedStore, actors_of, schema_of
 from marl_replay.errors import NotEnoughData
-from marl_replay.sampling import Batch
-from marl_replay.sampling import plan as requests
-from marl_replay.sampling.options import Keywords
-from marl_replay.sampling.plan import Request
-from marl_replay.sampling.prefetch import Prefetcher
-from marl_replay.sampling.priority import check_errors, checked_update, weigh
+from marl_replay.rings import Backend, Rings
+from marl_replay.sampling import Options, Prefetcher, Prioritized, checked_update, transformed
+from marl_replay.schema import Agent
 from marl_replay.store import Store
-from marl_replay.store.core import Core
-from marl_replay.store.layout import Layout
-from marl_replay.store.memory import Quiet
-from marl_replay.store.spaces import Agent
+
+
+def _not_on_ray(name: str) -> Callable[..., NoReturn]:
+    def refuse(*_: object, **__: object) -> NoReturn:
+        raise NotImplementedError(f"{name} does not work on a ShardedStore. Use Store.load on a shard's checkpoint.")
+
+    return refuse
 
 
 class _RemoteSampler:
@@ -39,23 +40,40 @@ class _RemoteSampler:
 
     _kind: Any
 
-    def __init__(self, store: ShardedStore, agents: Any, options: Keywords) -> None:
+    get = _not_on_ray("get")
+    get_sequences = _not_on_ray("get_sequences")
+    can_get = _not_on_ray("can_get")
+    indices = _not_on_ray("indices")
+    priorities = _not_on_ray("priorities")
+    write_back = _not_on_ray("write_back")
+
+    def __init__(self, store: ShardedStore, agents: Any, options: Options) -> None:
         if not isinstance(store, ShardedStore):
             raise TypeError(f"This sampler reads a ShardedStore, but got a {type(store).__name__}.")
+        if options.get("selector") is not None:
+            raise ValueError("selector does not work on a ShardedStore: no process has all its steps to choose from.")
         self.store = store
-        # An ordinary sampler on an empty store checks the options, and knows the form of a batch.
-        self._model: sampling.Sampler = self._kind(
-            Store._around(Core(replace(store._schema, lanes=1), Quiet())), agents, **options
+        # An ordinary sampler on an empty store checks the options, and has the layout of a batch.
+        empty = Rings(replace(schema_of(store), lanes=1), Backend(warns_of_size=False))
+        self._model: sampling.Sampler = self._kind(Store.from_rings(empty), agents, **options)
+        model = self._model
+        self._given_agents = (
+            agents if self._kind is sampling.AgentSampler and not isinstance(agents, list) else model.agents
         )
-        model, self._masks_known = self._model, False
-        independent = self._kind is sampling.IndependentSampler
-        kind, pools = (sampling.AgentSampler, model.agents) if independent else (self._kind, [model._listed])
+        kind = self._kind
+        pools = [self._given_agents]
+        if kind is sampling.IndependentSampler:
+            kind = sampling.AgentSampler
+            pools = model.agents
         self._key = uuid.uuid4().hex
-        self._recipe = running_ray().cloudpickle.dumps((kind, pools, {**options, "device": None}))
-        self._random, self._highest = np.random.default_rng(model._options.seed), np.ones(len(pools))
+        self._description = running_ray().cloudpickle.dumps(
+            (kind, pools, {**options, "device": None, "transform": None})
+        )
+        self._random = np.random.default_rng(model.options["seed"])
+        self._highest = np.ones(len(pools))
         self._updates: dict[int, Any] = {}
         self._lock = threading.RLock()
-        weakref.finalize(self, _forget, store._shards, self._key).atexit = False
+        weakref.finalize(self, _forget, actors_of(store), self._key).atexit = False
 
     @property
     def agents(self) -> list[Any]:
@@ -69,11 +87,20 @@ class _RemoteSampler:
     def beta(self, value: float) -> None:
         self._model.beta = value
 
+    @property
+    def transform(self) -> Callable[[Batch], Batch] | None:
+        """It runs in this process, on the whole batch."""
+        return self._model.transform
+
+    @transform.setter
+    def transform(self, transform: Callable[[Batch], Batch] | None) -> None:
+        self._model.transform = transform
+
     def __repr__(self) -> str:
         return f"distributed.{self._model!r}"
 
     def _call(self, shard: int, method: str, *arguments: Any) -> Any:
-        return self.store._shards[shard].ask.remote(self._key, self._recipe, method, *arguments)
+        return actors_of(self.store)[shard].ask.remote(self._key, self._description, method, *arguments)
 
     def _finish_updates(self) -> None:
         updates, self._updates = self._updates, {}
@@ -98,18 +125,16 @@ class _RemoteSampler:
             return int(self._totals("steps").sum(1).min())
 
     def sample(self, batch_size: int) -> Batch:
-        return self._draw("sample", requests.STEPS, "mass", whole_number("batch_size", batch_size, 1))
+        return self._draw("sample", "mass", whole_number("batch_size", batch_size, 1))
 
     def sample_sequences(self, batch_size: int, length: int, *, burn_in: int = 0) -> Batch:
-        sizes = (
-            whole_number("batch_size", batch_size, 1),
-            whole_number("burn_in", burn_in, 0),
-            whole_number("length", length, 1),
-        )
-        return self._draw("sample_sequences", requests.SEQUENCES, "mass", *sizes)
+        batch_size = whole_number("batch_size", batch_size, 1)
+        burn_in = whole_number("burn_in", burn_in, 0)
+        length = whole_number("length", length, 1)
+        return self._draw("sample_sequences", "mass", batch_size, length=length, burn_in=burn_in)
 
     def sample_episodes(self, batch_size: int) -> Batch:
-        return self._draw("sample_episodes", requests.EPISODES, "episodes", whole_number("batch_size", batch_size, 1))
+        return self._draw("sample_episodes", "episodes", whole_number("batch_size", batch_size, 1))
 
     def prefetch(self, batch_size: int, depth: int = 2) -> Prefetcher:
         """An endless iterator of batches, fetched while the learner computes."""
@@ -120,72 +145,48 @@ class _RemoteSampler:
         """An ordinary sampler with these options, on a local store or a collector's writer, for its `latest()`."""
         return self._model.on(store)
 
-    def _draw(self, method: str, request: Request, what: str, size: int | None, *arguments: int) -> Batch:
-        """`size` draws for each pool, or all steps."""
-        down: set[int] = set()
+    def _draw(self, method: str, what: str, size: int | None, **arguments: int) -> Batch:
+        """`size` draws for each pool, or all steps. `what` is the total by which the shards get their shares."""
         with self._lock:
-            while True:  # Each round but the last finds one more shard down.
-                totals = self._totals(what, down)
-                if not totals.sum(1).all():
-                    raise NotEnoughData(
-                        f"No shard that is up has anything to draw for {names_in_words(self.agents)} yet."
-                    )
-                owners = np.array([self._random.choice(len(row), size or 0, p=row / row.sum()) for row in totals])
-                counts = (
-                    totals.astype(int)
-                    if size is None
-                    else np.array([np.bincount(row, minlength=totals.shape[1]) for row in owners])
-                )
-                seeds = self._random.integers(2**62, size=self.store.shards)
-                calls = {
-                    shard: self._call(shard, "draw", method, own.tolist(), int(seeds[shard]), *arguments)
-                    for shard, own in enumerate(counts.T)
-                    if own.any()
-                }
-                drawn = answers(calls, self.store.timeout)
-                missing = {shard for shard in calls if drawn.get(shard) is None}
-                if not missing and self._learn_masks(next(iter(drawn))):
-                    break
-                down |= missing or {next(iter(drawn))}
-            if size is None:
-                owners = np.repeat(list(drawn), [len(own[0][0]["index"][0][0]) for own in drawn.values()])[None]
-            return self._merge(request, owners, drawn)
+            owners, drawn = self._ask_shards(method, what, size, arguments)
+        if size is None:
+            owners = np.repeat(list(drawn), [own[0].shape[0] for own in drawn.values()])[None]
+        width = schema_of(self.store).lanes // self.store.collectors
+        batch = merge(self._model.layout, drawn, owners, self.store.shards, width, getattr(self, "beta", 0.0))
+        device = self._model.options["device"]
+        return transformed(batch if device is None else batch.to(device), self.transform)
 
-    def _learn_masks(self, shard: int) -> bool:
-        """Masks that come in infos are only known once something has been written."""
-        if not self._masks_known:
-            for masks in answers({shard: self.store._shards[shard].masks.remote()}, self.store.timeout).values():
-                core, self._masks_known = self._model._core, True
-                core.adopt(Layout(replace(core.layout.schema, info_masks=masks)))
-        return self._masks_known
-
-    def _merge(self, request: Request, owners: np.ndarray, drawn: dict[int, Any]) -> Batch:
-        model, shards = self._model, self.store.shards
-        pieces: list[Any] = [
-            (shard, pool, *piece) for shard, own in drawn.items() for pool, piece in enumerate(own) if piece
-        ]
-        time = [max(fields["valid"][0][0].shape[-1] for _, _, fields, _ in pieces)] if request.timed else []
-        sheet = model._size(request, (owners.shape[1], *time)).sheet
-        block = np.empty(sheet.nbytes, np.uint8)
-        arrays, priorities = sheet.cut(block), np.empty(owners.shape)
-        if request is requests.EPISODES:
-            merge.pad(sheet.form, arrays)
-        for shard, pool, fields, mass in pieces:
-            positions = np.flatnonzero(owners[pool] == shard)
-            merge.place(sheet.form, arrays, fields, pool, positions)
-            if mass is not None:
-                priorities[pool, positions] = mass[0]
-        index = arrays[sheet.numbers["index"]].reshape(owners.shape)
-        index[:] = index * shards + owners
-        if "weight" in sheet.numbers:
-            weigh(priorities, self.beta, arrays[sheet.numbers["weight"]].reshape(owners.shape))
-        return Batch(sheet, block, arrays, model._device)
+    def _ask_shards(
+        self, method: str, what: str, size: int | None, arguments: dict[str, int]
+    ) -> tuple[np.ndarray, dict[int, Any]]:
+        """The shard of each place in the batch, `[pools, size]`, and each shard's draws."""
+        down: set[int] = set()
+        while True:  # Each round but the last finds one more shard down.
+            totals = self._totals(what, down)
+            if not totals.sum(1).all():
+                raise NotEnoughData(f"No shard that is up has anything to draw for {names_in_words(self.agents)} yet.")
+            owners = np.array([self._random.choice(len(row), size or 0, p=row / row.sum()) for row in totals])
+            shares = np.array([np.bincount(row, minlength=self.store.shards) for row in owners])
+            counts = totals.astype(int) if size is None else shares
+            seeds = self._random.integers(2**62, size=self.store.shards)
+            calls = {
+                shard: self._call(shard, "draw", method, own.tolist(), int(seeds[shard]), arguments)
+                for shard, own in enumerate(counts.T)
+                if own.any()
+            }
+            drawn = answers(calls, self.store.timeout)
+            missing = {shard for shard in calls if drawn.get(shard) is None}
+            if not missing:
+                return owners, drawn
+            down |= missing
 
     def update_priorities(self, index: Any, errors: Any) -> None:
         """Send each error to its shard, without waiting. Steps drawn before a shard's restart are passed over."""
-        options = self._model._prioritised().options
+        selection = self._model.selection
+        if not isinstance(selection, Prioritized):
+            raise ValueError("This sampler has no priorities: build it with priority=mr.Priority().")
         index, errors = checked_update(index, errors)
-        check_errors(errors, options)
+        selection.check_errors(errors)
         index, owner = np.divmod(index, self.store.shards)
         with self._lock:
             self._finish_updates()
@@ -217,13 +218,14 @@ class _RemoteSampler:
             for commit in (False, True):
                 self._everywhere("restore", [(own, commit) for own in state["shards"]])
             self._model.load_state_dict(state["model"])
-            self._random.bit_generator.state, self._highest = state["random"], np.array(state["highest"])
+            self._random.bit_generator.state = state["random"]
+            self._highest = np.array(state["highest"])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _rebuild, (type(self), self.store, self._model._listed, vars(self._model._options), self.state_dict())
+        return _rebuild, (type(self), self.store, self._given_agents, self._model.options, self.state_dict())
 
 
-def _rebuild(kind: Any, store: ShardedStore, agents: Any, options: Keywords, state: dict[str, Any]) -> Any:
+def _rebuild(kind: Any, store: ShardedStore, agents: Any, options: Options, state: dict[str, Any]) -> Any:
     sampler = kind(store, agents, **options)
     sampler.load_state_dict(state)
     return sampler
@@ -241,14 +243,12 @@ class AgentSampler(_RemoteSampler):
 
     _kind = sampling.AgentSampler
 
-    def __init__(
-        self, store: ShardedStore, agent: Agent | list[Any] | None = None, **options: Unpack[Keywords]
-    ) -> None:
+    def __init__(self, store: ShardedStore, agent: Agent | list[Any] | None = None, **options: Unpack[Options]) -> None:
         super().__init__(store, agent, options)
 
     def all(self) -> Batch:
         """Every drawable step once, shard after shard."""
-        return self._draw("all", requests.ALL, "steps", None)
+        return self._draw("all", "steps", None)
 
 
 class IndependentSampler(_RemoteSampler):
@@ -256,7 +256,7 @@ class IndependentSampler(_RemoteSampler):
 
     _kind = sampling.IndependentSampler
 
-    def __init__(self, store: ShardedStore, agents: Iterable[Agent] | None = None, **options: Unpack[Keywords]) -> None:
+    def __init__(self, store: ShardedStore, agents: Iterable[Agent] | None = None, **options: Unpack[Options]) -> None:
         super().__init__(store, agents, options)
 
 
@@ -265,9 +265,9 @@ class JointSampler(_RemoteSampler):
 
     _kind = sampling.JointSampler
 
-    def __init__(self, store: ShardedStore, agents: Iterable[Agent] | None = None, **options: Unpack[Keywords]) -> None:
+    def __init__(self, store: ShardedStore, agents: Iterable[Agent] | None = None, **options: Unpack[Options]) -> None:
         super().__init__(store, agents, options)
 
     def all(self) -> Batch:
         """Every drawable step once, shard after shard."""
-        return self._draw("all", requests.ALL, "steps", None)
+        return self._draw("all", "steps", None)

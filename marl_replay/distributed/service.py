@@ -7,15 +7,13 @@ from typing import Any, Self
 
 from gymnasium import spaces
 
-from marl_replay._util import number_between, whole_number
+from marl_replay.common import number_between, whole_number
 from marl_replay.distributed.cluster import answers, running_ray
 from marl_replay.distributed.shard import Shard
 from marl_replay.distributed.writer import Writer
-from marl_replay.store import manifest
-from marl_replay.store.environments import store_arguments
-from marl_replay.store.layout import Layout, Schema, make_schema
-from marl_replay.store.spaces import Agent
-from marl_replay.store.store import PathLike
+from marl_replay.files import SERVICE, read_manifest, saved_kind, write_manifest
+from marl_replay.schema import Agent, Schema, make_schema, store_arguments
+from marl_replay.store import PathLike
 
 _COUNTS = ("steps", "total_steps", "lost_steps", "repeated_chunks", "takeovers", "restarts")
 
@@ -52,7 +50,8 @@ class ShardedStore:
         actor_options: Mapping[str, Any] | None = None,
         **store_options: Any,
     ) -> None:
-        shards, lanes = whole_number("shards", shards, 1), whole_number("lanes", lanes, 1)
+        shards = whole_number("shards", shards, 1)
+        lanes = whole_number("lanes", lanes, 1)
         collectors = whole_number("collectors", collectors, shards)
         schema = make_schema(observation_spaces, action_spaces, capacity, lanes=collectors * lanes, **store_options)
         if on_disk and path is None:
@@ -65,8 +64,8 @@ class ShardedStore:
         cls, env: Any, capacity: float, *, state: bool = False, agents: Iterable[Agent] | None = None, **options: Any
     ) -> Self:
         """A sharded store for collectors that each step an environment like this one."""
-        seen, done, options = store_arguments(env, state, agents, options)
-        return cls(seen, done, capacity, **options)
+        observation_spaces, action_spaces, options = store_arguments(env, state, agents, options)
+        return cls(observation_spaces, action_spaces, capacity, **options)
 
     @classmethod
     def load(
@@ -83,7 +82,7 @@ class ShardedStore:
         `path` is where this one keeps its own checkpoints. It may be `directory`, and must be if that was `on_disk`.
         """
         source = Path(directory).absolute()
-        schema, body = manifest.read(source, manifest.SERVICE)
+        schema, body = read_manifest(source, SERVICE)
         if body["plan"]["on_disk"] and (path is None or Path(path).absolute() != source):
             raise ValueError(
                 f"The stores in {directory} live on disk, so they go on there: pass path={str(directory)!r}."
@@ -103,12 +102,13 @@ class ShardedStore:
         options: Any,
     ) -> None:
         ray = running_ray()
-        self._schema, self._plan = schema, plan
-        self.shards, self.collectors = plan["shards"], plan["collectors"]
+        self._schema = schema
+        self._plan = plan
+        self.shards = plan["shards"]
+        self.collectors = plan["collectors"]
         self.timeout = number_between("timeout", timeout, 0, 1e9)
         every = number_between("checkpoint_every", every, 0, float("inf"))
         self._home = None if path is None else Path(path).absolute()
-        Layout(schema)  # Refuses a space here, not in every shard.
         if self._home and self._home != source:
             self._describe(self._home, plan, replacing=False)
         actor = ray.remote(Shard).options(
@@ -116,7 +116,8 @@ class ShardedStore:
         )
         self._shards = []
         for number in range(self.shards):
-            seats, width = len(range(number, self.collectors, self.shards)), schema.lanes // self.collectors
+            seats = len(range(number, self.collectors, self.shards))
+            width = schema.lanes // self.collectors
             home, seed_from = (place and place / f"shard-{number}" for place in (self._home, source))
             own = replace(schema, lanes=seats * width)
             self._shards.append(actor.remote(own, seats, home, plan["on_disk"], every, seed_from))
@@ -124,13 +125,13 @@ class ShardedStore:
 
     def _describe(self, directory: Path, plan: dict[str, Any], replacing: bool) -> None:
         if directory.exists() and any(directory.iterdir()):
-            ours = replacing and manifest.kind_of(directory) == manifest.SERVICE
-            if not ours or manifest.read(directory, manifest.SERVICE)[1]["plan"] != plan:
+            ours = replacing and saved_kind(directory) == SERVICE
+            if not ours or read_manifest(directory, SERVICE)[1]["plan"] != plan:
                 raise FileExistsError(
                     f"{directory} is not empty{' or a like service' * replacing}, so it was left alone."
                 )
         directory.mkdir(parents=True, exist_ok=True)
-        manifest.write(directory, manifest.SERVICE, Layout(self._schema), plan=plan)
+        write_manifest(directory, SERVICE, self._schema, plan=plan)
 
     @property
     def agents(self) -> list[Any]:
@@ -138,7 +139,7 @@ class ShardedStore:
 
     @property
     def capacity(self) -> int:
-        return self._schema.block * self._schema.lanes
+        return self._schema.capacity
 
     def _seat(self, collector: int) -> tuple[Any, int]:
         if whole_number("collector", collector, 0) >= self.collectors:
@@ -208,3 +209,12 @@ class ShardedStore:
 
     def __repr__(self) -> str:
         return f"ShardedStore({self.shards} shards, {self.collectors} collectors, capacity {self.capacity:,})"
+
+
+def schema_of(store: ShardedStore) -> Schema:
+    return store._schema  # noqa: SLF001
+
+
+def actors_of(store: ShardedStore) -> list[Any]:
+    """The Ray handle of each shard."""
+    return store._shards  # noqa: SLF001

@@ -13,11 +13,10 @@ import numpy as np
 
 from marl_replay.distributed.source import Source
 from marl_replay.distributed.writer import Chunk
-from marl_replay.store import Store, commit, disk, manifest, rows
-from marl_replay.store.core import Core
-from marl_replay.store.layout import Layout, Schema
-from marl_replay.store.memory import Memory
-from marl_replay.store.stage import slot_dtype
+from marl_replay.files import LIVE, atomic_write, create_on_disk, saved_kind
+from marl_replay.rings import BEGIN, CLEAR, Backend, Rings, pending_dtype
+from marl_replay.schema import Schema
+from marl_replay.store import Store
 
 LEDGER = "ledger.json"
 
@@ -51,25 +50,28 @@ class Shard:
         self, schema: Schema, seats: int, home: Path | None, on_disk: bool, every: float, seed_from: Path | None
     ) -> None:
         """Ray runs this again after a crash, and it then finds its last store in `home`."""
-        self.home, self.on_disk, self.every, self.width = home, on_disk, every, schema.lanes // seats
+        self.home = home
+        self.on_disk = on_disk
+        self.every = every
+        self.width = schema.lanes // seats
         self.saved_at = time.monotonic()
         self.sources: dict[str, Source] = {}
-        kept = next((place for place in (home, seed_from) if place and manifest.kind_of(place / "store")), None)
+        kept = next((place for place in (home, seed_from) if place and saved_kind(place / "store")), None)
         if kept:
-            live = manifest.kind_of(kept / "store") == manifest.LIVE
+            live = saved_kind(kept / "store") == LIVE
             self.store = (Store.open if live else Store.load)(kept / "store")
         elif on_disk and home:
             shutil.rmtree(home / "store", ignore_errors=True)  # The last start died before it had a manifest.
-            self.store = Store._around(disk.create(schema, home / "store"))
+            self.store = Store.from_rings(create_on_disk(schema, home / "store"))
         else:
-            self.store = Store._around(Core(schema, Memory()))
+            self.store = Store.from_rings(Rings(schema, Backend()))
 
         self.ledger = Ledger([Seat() for _ in range(seats)])
         if known := next((place for place in (home, seed_from) if place and (place / LEDGER).exists()), None):
             saved = json.loads((known / LEDGER).read_text())
             self.ledger = Ledger(**{**saved, "seats": [Seat(**seat) for seat in saved["seats"]]})
             self.ledger.restarts += known == home
-        self._broken = {lane for lane in range(self.store.lanes) if not any(self.store._alive(lane))}
+        self._broken = {lane for lane in range(self.store.lanes) if not any(self.store.rings.alive(lane))}
         """Lanes that wait for their next episode. After a gap the rest of one is dropped: its history is gone."""
         for number, seat in enumerate(self.ledger.seats):
             if seat.rows != self._rows(number):  # Steps are missing, so what comes next must not be joined on.
@@ -82,7 +84,7 @@ class Shard:
         return slice(seat * self.width, (seat + 1) * self.width)
 
     def _rows(self, seat: int) -> int:
-        return int(self.store._core.cursors[self._lanes(seat), :, rows.HEAD].sum())
+        return int(self.store.rings.cursors["head"][self._lanes(seat)].sum())
 
     def _truncate(self, seat: int) -> None:
         for lane in range(self.store.lanes)[self._lanes(seat)]:
@@ -92,8 +94,8 @@ class Shard:
     def _note(self, directory: Path | None) -> None:
         if directory:
             directory.mkdir(parents=True, exist_ok=True)
-            (directory / f"{LEDGER}.new").write_text(json.dumps(asdict(self.ledger)))
-            os.replace(directory / f"{LEDGER}.new", directory / LEDGER)
+            with atomic_write(directory / LEDGER, durable=False) as draft:
+                draft.write_text(json.dumps(asdict(self.ledger)))
 
     # Writing
 
@@ -121,12 +123,14 @@ class Shard:
             return True
         if chunk.number > seat.next_chunk and not oldest:
             return False
-        slots = self._as_own(chunk)
+        writes = self._as_own(chunk)
         if chunk.number > seat.next_chunk or seat.rows < 0:
             self._truncate(chunk.seat)
-        seat.next_chunk, seat.steps, seat.rows = chunk.number + 1, chunk.steps, -1
+        seat.next_chunk = chunk.number + 1
+        seat.steps = chunk.steps
+        seat.rows = -1
         self._note(self.home)
-        self._store(slots)
+        self._store(writes)
         seat.rows = self._rows(chunk.seat)
         self._note(self.home)
         if self.home and not self.on_disk and time.monotonic() - self.saved_at >= self.every:
@@ -134,40 +138,29 @@ class Shard:
         return True
 
     def _as_own(self, chunk: Chunk) -> np.ndarray:
-        """The chunk's slots, in this store's layout and lanes."""
-        core = self.store._core
-        schema = core.layout.schema
-        if chunk.masks != schema.info_masks:
-            if core.started:
-                raise ValueError("This collector's action masks differ from those of the shard's first.")
-            core.adopt(Layout(replace(schema, info_masks=chunk.masks)))
-        dtype = core.stage.slots.dtype
-        if not schema.compress:
-            slots = chunk.slots.copy().view(dtype)
-        else:
-            sent = chunk.slots.view(slot_dtype(Layout(replace(core.layout.schema, compress=False))))
-            slots = np.zeros(len(sent), dtype)
+        """The chunk's pending writes, for this store's schema and lanes."""
+        rings = self.store.rings
+        if rings.started and chunk.masks != rings.schema.info_masks:
+            raise ValueError("This collector's action masks differ from those of the shard's first.")
+        rings.adopt_masks(chunk.masks)
+        if rings.schema.compress:  # A collector never compresses, so its writes have no room for keys.
+            sent = chunk.writes.view(pending_dtype(replace(rings.schema, compress=False)))
+            writes = np.zeros(len(sent), rings.pending.writes.dtype)
             for name in sent.dtype.names or ():
-                slots[name] = sent[name]
-        slots["lane"] += chunk.seat * self.width
-        return slots
+                writes[name] = sent[name]
+        else:
+            writes = chunk.writes.copy().view(rings.pending.writes.dtype)
+        writes["lane"] += chunk.seat * self.width
+        return writes
 
-    def _store(self, slots: np.ndarray) -> None:
-        core = self.store._core
-        first = core.stage.slots[:1].view(np.uint8)
-        calls = zip(
-            slots.view(np.uint8).reshape(len(slots), -1),
-            slots["operation"].tolist(),
-            slots["lane"].tolist(),
-            strict=True,
-        )
-        with core.lock:
-            for raw, operation, lane in calls:
-                if operation == commit.BEGIN:
-                    self._broken.discard(lane)
-                if lane not in self._broken or operation == commit.CLEAR:
-                    first[:] = raw
-                    core.commit()
+    def _store(self, writes: np.ndarray) -> None:
+        is_kept = []
+        for operation, lane in zip(writes["operation"].tolist(), writes["lane"].tolist(), strict=True):
+            if operation == BEGIN:
+                self._broken.discard(lane)
+            is_kept.append(lane not in self._broken or operation == CLEAR)
+        with self.store.rings.lock:
+            self.store.rings.apply(writes if all(is_kept) else writes[is_kept])
 
     def save(self, directory: Path | None) -> None:
         """A checkpoint in `directory`, or at home."""
@@ -189,15 +182,12 @@ class Shard:
             "pid": os.getpid(),
         }
 
-    def masks(self) -> dict[Any, Any]:
-        return self.store._core.layout.schema.info_masks
-
     # Sampling
 
-    def ask(self, key: str, recipe: bytes, method: str, *arguments: Any) -> Any:
-        """Call a method of a remote sampler's `Source` here, which is built from `recipe` if it is new."""
+    def ask(self, key: str, description: bytes, method: str, *arguments: Any) -> Any:
+        """Call a method of a remote sampler's `Source` here, which is built from the pickled `description` if new."""
         if key not in self.sources:
-            self.sources[key] = Source(self.store, self.run, *pickle.loads(recipe))
+            self.sources[key] = Source(self.store, self.run, *pickle.loads(description))
         return getattr(self.sources[key], method)(*arguments)
 
     def forget(self, key: str) -> None:

@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 
 from marl_replay.distributed.cluster import running_ray
-from marl_replay.store import Store, rows
-from marl_replay.store.core import Core
-from marl_replay.store.layout import Schema
-from marl_replay.store.memory import Memory
+from marl_replay.rings import Backend, Rings
+from marl_replay.schema import Schema, refusal
+from marl_replay.store import Store
 
 _MOST_BYTES = 8 << 20
 _MOST_SECONDS = 1.0
@@ -18,7 +17,7 @@ _MOST_SECONDS = 1.0
 
 @dataclass(frozen=True)
 class Chunk:
-    """Checked calls of one collector, as the slots that a store commits."""
+    """Checked calls of one collector, as the pending writes that a store commits."""
 
     seat: int
     """The collector's number within its shard."""
@@ -29,35 +28,44 @@ class Chunk:
     steps: int
     """The epoch's steps, up to the end of this chunk."""
     masks: dict[Any, Any]
-    slots: np.ndarray
+    writes: np.ndarray
+    """Their bytes."""
 
 
-class _SendingCore(Core):
-    """Keeps a copy of each slot that it commits, and sends them in chunks."""
+class _SendingRings(Rings):
+    """Keeps a copy of each pending write that it commits, and sends them in chunks."""
 
     def __init__(self, schema: Schema, shard: Any, seat: int, chunk: int, in_flight: int) -> None:
-        super().__init__(schema, Memory())
-        self.shard, self.seat, self.chunk, self.in_flight = shard, seat, chunk, in_flight
+        super().__init__(schema, Backend())
+        self.shard = shard
+        self.seat = seat
+        self.chunk = chunk
+        self.in_flight = in_flight
         self.epoch: int | None = None
-        self.number = self.steps = 0
+        self.number = 0
         self.waiting: list[bytes] = []
         self.sent: list[tuple[Any, Any]] = []
         """The chunks that the shard has yet to confirm, each with the call that delivers it."""
-        self.since, self.torn = time.monotonic(), False
+        self.since = time.monotonic()
+        self.torn = False
+        """True while an interrupt would leave `waiting` and the rows in disagreement."""
 
-    def commit(self, slots: int = 1) -> None:
+    def check_rewritable(self) -> None:
+        raise refusal("A writer's steps have gone to its shard, where write_back cannot reach them")
+
+    def commit(self, writes: int = 1) -> None:
         if self.epoch is None:
             self.epoch = running_ray().get(self.shard.claim.options(max_task_retries=-1).remote(self.seat))
-        if self.torn:  # An interrupt may have cost a slot. Skip a number, so that the shard sees a gap.
+        if self.torn:  # An interrupt may have cost a write. Skip a number, so that the shard sees a gap.
             self.waiting.clear()
             self.number += 1
         self.torn = True
         try:
-            super().commit(slots)
+            super().commit(writes)
         except ValueError:
             self.torn = False
             raise
-        self.waiting.append(self.stage.slots[:slots].data.tobytes())
+        self.waiting.append(self.pending.writes[:writes].data.tobytes())
         self.torn = False
         large = len(self.waiting) * len(self.waiting[0]) >= _MOST_BYTES
         if len(self.waiting) >= self.chunk or large or time.monotonic() - self.since > _MOST_SECONDS:
@@ -67,13 +75,14 @@ class _SendingCore(Core):
         if not self.waiting or self.torn or self.epoch is None:
             return
         self.settle(self.in_flight - 1)
-        slots = np.frombuffer(b"".join(self.waiting), np.uint8)
-        steps = int(self.cursors[:, 0, rows.STEPS_EVER].sum())
-        chunk = Chunk(self.seat, self.epoch, self.number, steps, self.layout.schema.info_masks, slots)
+        writes = np.frombuffer(b"".join(self.waiting), np.uint8)
+        steps = self.steps_ever
+        chunk = Chunk(self.seat, self.epoch, self.number, steps, self.schema.info_masks, writes)
         self.torn = True
         reference = running_ray().put(chunk)
         self.sent.append((reference, self._deliver(reference, oldest=not self.sent)))
-        self.waiting, self.number, self.since, self.torn = [], self.number + 1, time.monotonic(), False
+        # One assignment, so that an interrupt cannot come between them.
+        vars(self).update(waiting=[], number=self.number + 1, since=time.monotonic(), torn=False)
 
     def _deliver(self, chunk: Any, oldest: bool) -> Any:
         return self.shard.write.options(max_task_retries=-1).remote(chunk, oldest)
@@ -88,7 +97,7 @@ class _SendingCore(Core):
                 else:  # It overtook another, as Ray's retries can. Send them all again, in order.
                     self.sent = [(chunk, self._deliver(chunk, not i)) for i, (chunk, _) in enumerate(self.sent)]
             except ray.exceptions.RayTaskError as error:
-                self.memory.refusal = f"The shard has refused this writer: {error.cause}".rstrip(".")
+                self.backend.refusal = f"The shard has refused this writer: {error.cause}".rstrip(".")
                 raise error.cause from None
 
 
@@ -100,28 +109,28 @@ class Writer(Store):
     lanes, and truncates the episodes that an earlier writer left open.
     """
 
-    _core: _SendingCore
+    rings: _SendingRings
 
     def __init__(
         self, schema: Schema, shard: Any, seat: int, lanes: int, keep: int, chunk: int, in_flight: int
     ) -> None:
         self._arguments = schema, shard, seat, lanes, keep, chunk, in_flight
-        local = replace(schema, block=keep, lanes=lanes, compress=False)
-        self._core = _SendingCore(local, shard, seat, chunk, in_flight)
+        local = replace(schema, ring_size=keep, lanes=lanes, compress=False)
+        self.rings = _SendingRings(local, shard, seat, chunk, in_flight)
 
     def flush(self) -> None:
         """Send what is waiting, and return once the shard has stored it all."""
-        with self._core.lock:
-            self._core.send()
-            self._core.settle(0)
+        with self.rings.lock:
+            self.rings.send()
+            self.rings.settle(0)
 
     def close(self) -> None:
         """Truncate the open episodes, and flush."""
-        if self._core.started and not self._core.memory.refusal:
+        if self.rings.started and not self.rings.backend.refusal:
             for lane in range(self.lanes):
                 self.end(lane=lane)
             self.flush()
-        self._core.memory.refusal = self._core.memory.refusal or "This writer was closed"
+        self.rings.backend.refusal = self.rings.backend.refusal or "This writer was closed"
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy is a new writer for the same lanes."""

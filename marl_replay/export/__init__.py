@@ -1,9 +1,11 @@
 """Bridges to torch's data loading, TorchRL and Minari. Each imports its library only when called."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from marl_replay.batch import Batch
 from marl_replay.export.minari import from_minari, to_minari
-from marl_replay.export.tensordict import to_tensordict
+from marl_replay.schema import Agent
 
 __all__ = ["as_dataset", "from_minari", "to_minari", "to_tensordict"]
 
@@ -17,3 +19,8 @@ def as_dataset(sampler: Any, batch_size: int, *, batches: int | None = None) -> 
     from marl_replay.export.dataset import SamplerDataset
 
     return SamplerDataset(sampler, batch_size, batches)
+
+
+def to_tensordict(batch: Batch, groups: Mapping[str, Sequence[Agent]] | None = None) -> Any:
+    """The same as `batch.to_tensordict(groups)`."""
+    return batch.to_tensordict(groups)

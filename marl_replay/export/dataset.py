@@ -3,23 +3,22 @@
 import itertools
 from collections.abc import Iterator
 
-import numpy as np
 from torch.utils.data import IterableDataset, get_worker_info
 
-from marl_replay._util import whole_number
+from marl_replay.common import whole_number
 from marl_replay.sampling import Batch, Sampler
 
 
 class SamplerDataset(IterableDataset[Batch]):
     def __init__(self, sampler: Sampler, batch_size: int, batches: int | None) -> None:
-        self.sampler, self.batch_size = sampler, whole_number("batch_size", batch_size, 1)
+        self.sampler = sampler
+        self.batch_size = whole_number("batch_size", batch_size, 1)
         self.batches = None if batches is None else whole_number("batches", batches, 0)
 
     def __iter__(self) -> Iterator[Batch]:
         worker = get_worker_info()
         first, stride = (0, 1) if worker is None else (worker.id, worker.num_workers)
         if worker is not None:  # Torch gives each worker of each pass another seed.
-            random = self.sampler._random
-            random[:] = np.random.SeedSequence([int(random[0]), worker.seed]).generate_state(1, np.uint64)
+            self.sampler.random.branch(worker.seed)
         for _ in itertools.islice(itertools.count(), first, self.batches, stride):
             yield self.sampler.sample(self.batch_size)

@@ -15,11 +15,10 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from marl_replay._util import require
+from marl_replay.common import require
+from marl_replay.files import name_from_json, name_to_json, space_from_json, space_to_json
+from marl_replay.schema import MASK, Agent, SpaceSpec, Tree, map_tree
 from marl_replay.store import Life, Store
-from marl_replay.store.layout import MASK
-from marl_replay.store.manifest import name_from_json, name_to_json, space_from_json, space_to_json
-from marl_replay.store.spaces import Agent, Spec, Tree, map_tree
 
 _KEY = "marl_replay"
 _BESIDE = {"state": "state", "extras": "extras", "mask": MASK}  # Kind of field -> its name in a life and in infos.
@@ -30,7 +29,8 @@ def to_minari(store: Store, name: str, *, version: int = 0) -> dict[Any, Any]:
 
     They go to Minari's own folder, which MINARI_DATASETS_PATH sets (an absolute path). Returns each agent's dataset.
     """
-    minari, layout = require("minari", "minari"), store._core.layout
+    minari = require("minari", "minari")
+    schema = store.rings.schema
     ids = _dataset_ids(store.agents, name, version)
     folder = require("minari.storage", "minari").get_dataset_path
     if taken := [dataset for dataset in ids.values() if folder(dataset).exists()]:
@@ -40,7 +40,7 @@ def to_minari(store: Store, name: str, *, version: int = 0) -> dict[Any, Any]:
     datasets, notes = {}, {}
     for number, agent in enumerate(store.agents):
         beside = {
-            key: space_to_json(spec.space) for kind, key in _BESIDE.items() if (spec := layout.specs[kind][number])
+            key: space_to_json(spec.space) for kind, key in _BESIDE.items() if (spec := schema.specs[kind][number])
         }
         own = {"observation": store.observation_spaces[agent], "action": store.action_spaces[agent]}
         exact = {key: space_to_json(space) for key, space in own.items()}
@@ -75,9 +75,11 @@ def _dataset_ids(agents: list[Any], name: str, version: int) -> dict[Any, str]:
 
 
 def _write_episodes(store: Store, datasets: dict[Any, Any]) -> None:
-    make, layout = require("minari.data_collector", "minari").EpisodeBuffer, store._core.layout
+    make = require("minari.data_collector", "minari").EpisodeBuffer
+    schema = store.rings.schema
     waiting: dict[Any, list[Any]] = {agent: [] for agent in datasets}
-    nbytes, row_size = 0, store._core.row_size() // len(datasets)
+    nbytes = 0
+    row_size = schema.row_nbytes // len(datasets)
 
     def flush() -> None:
         for agent, buffers in waiting.items():
@@ -90,7 +92,7 @@ def _write_episodes(store: Store, datasets: dict[Any, Any]) -> None:
             rows, last = len(life) + 1, np.arange(len(life)) == len(life) - 1
             infos: dict[str, Any] = {"episode": np.full(rows, number), "step": life.start + np.arange(rows)}
             for kind, key in _BESIDE.items():
-                if spec := layout.specs[kind][layout.numbers[life.agent]]:
+                if spec := schema.specs[kind][schema.numbers[life.agent]]:
                     # Extras belong to steps. Like Minari's own infos, they follow a first entry for the reset.
                     leaves = spec.convert(getattr(life, key), (rows - (key == "extras"),))
                     leaves = [np.concatenate([np.zeros_like(x[: rows - len(x)]), x]) for x in leaves]
@@ -106,7 +108,7 @@ def _write_episodes(store: Store, datasets: dict[Any, Any]) -> None:
     flush()
 
 
-def _leaf_names(spec: Spec) -> list[str]:
+def _leaf_names(spec: SpaceSpec) -> list[str]:
     names = [re.sub(r"[^\w.]", "_", ".".join(map(str, leaf.path))) for leaf in spec.leaves]
     return names if len(set(names)) == len(names) else [f"{i}.{name}" for i, name in enumerate(names)]
 
@@ -154,8 +156,10 @@ class _Source:
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
         self.notes = json.loads(dataset.storage.metadata.get(_KEY, "{}"))
-        self.specs = {"observation": Spec(dataset.observation_space), "action": Spec(dataset.action_space)}
-        self.specs.update({key: Spec(space_from_json(space)) for key, space in self.notes.get("spaces", {}).items()})
+        self.specs = {"observation": SpaceSpec(dataset.observation_space), "action": SpaceSpec(dataset.action_space)}
+        self.specs.update(
+            {key: SpaceSpec(space_from_json(space)) for key, space in self.notes.get("spaces", {}).items()}
+        )
         self.episodes: dict[int, list[int]] = {}
         """For each of the store's episodes, the positions of its lives in the dataset."""
         self.ends: dict[int, int] = {}
@@ -206,7 +210,7 @@ def _replay(store: Store, lives: list[Life]) -> None:
             seen = {life.agent: _at(life.obs, t) for life, t in call}
             infos = {life.agent: {MASK: _at(life.action_mask, t)} for life, t in call}
             state, acted = _at(call[0][0].state, call[0][1]), [(life, t) for life, t in call if t]
-            if not any(store._alive(0)):
+            if not any(store.rings.alive(0)):
                 store.begin(seen, infos, state=state)
                 continue
             store.add(

@@ -1,127 +1,106 @@
-"""A sampler's options, checked once."""
+"""A sampler's options. `Options` is their one definition: names, types, defaults and checks."""
 
-import sys
 from collections.abc import Callable, Mapping
-from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal, TypedDict
+from typing import Annotated, Any, Literal, NamedTuple, TypeAlias, TypedDict, cast, get_args
 
-from marl_replay._util import names_in_words, number_between, one_of, whole_number
-from marl_replay.store.layout import Layout
+from marl_replay.batch import Batch
+from marl_replay.common import names_in_words, number_between, one_of, whole_number
+from marl_replay.sampling.goals import Hindsight
+from marl_replay.sampling.selectors import Priority, Selector
+from marl_replay.schema import Agent, Schema
 
-GoalFunction = Callable[[Any, Any, Any], Any]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Priority:
-    """Draw a step in proportion to `(abs(error) + epsilon) ** alpha`.
-
-    `batch.weight` is `(priority / least priority in the batch) ** -beta`. Anneal it through `sampler.beta`.
-    """
-
-    alpha: float = 0.6
-    beta: float = 0.4
-    epsilon: float = 1e-6
-
-    def __post_init__(self) -> None:
-        for name in ("alpha", "beta", "epsilon"):
-            object.__setattr__(self, name, number_between(name, getattr(self, name), 0, sys.float_info.max))
+Transform: TypeAlias = Callable[[Batch], Batch]
+_Check: TypeAlias = Callable[[str, Any], Any]
 
 
-@dataclass(frozen=True)
-class Hindsight:
-    """Replace `desired_goal` by a goal that the same life achieved, and compute the rewards again.
-
-    Args:
-        reward_fn: `(achieved_goal [N, ...], goal [N, ...], extras) -> [N]`, on NumPy arrays. `extras` is a
-            dict of the declared fields, `[N, ...]` each.
-        strategy: the goal is achieved later than the step ("future"), at the life's end ("final"), or at
-            any time of it ("episode").
-        ratio: the probability that a draw is relabelled.
-        terminated_fn: like `reward_fn`, and true on success. A relabelled window then ends at its first one.
-    """
-
-    reward_fn: GoalFunction
-    _: KW_ONLY
-    strategy: Literal["future", "final", "episode"] = "future"
-    ratio: float = 0.8
-    terminated_fn: GoalFunction | None = None
-
-    def __post_init__(self) -> None:
-        one_of("strategy", self.strategy, "future", "final", "episode")
-        object.__setattr__(self, "ratio", number_between("ratio", self.ratio, 0, 1))
-        if not callable(self.reward_fn) or not (self.terminated_fn is None or callable(self.terminated_fn)):
-            raise ValueError("reward_fn and terminated_fn must be functions of (achieved_goal, goal, extras).")
+class _Option(NamedTuple):
+    default: object
+    check: _Check
+    """Takes the option's name and a value, and returns the value to use. It is not asked about the default None."""
 
 
-class Keywords(TypedDict, total=False):
-    """The options that every sampler takes."""
-
-    history: int | None
-    padding: Literal["zeros", "repeat"]
-    n_step: int
-    gamma: float
-    delay: int | Mapping[Any, int] | None
-    prev_action: bool
-    hindsight: Hindsight | None
-    priority: Priority | None
-    seed: int | None
-    device: Any
+def _at_least(least: int) -> _Check:
+    return lambda name, value: whole_number(name, value, least)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Options:
-    history: int | None = None
-    padding: Literal["zeros", "repeat"] = "zeros"
-    n_step: int = 1
-    gamma: float = 0.99
-    delay: int | Mapping[Any, int] | None = None
-    prev_action: bool = False
-    hindsight: Hindsight | None = None
-    priority: Priority | None = None
-    seed: int | None = None
-    device: Any = None
+def _instance_of(kind: type) -> _Check:
+    def check(name: str, value: object) -> object:
+        if not isinstance(value, kind):
+            raise ValueError(f"{name} must be an mr.{kind.__name__} or None, but is {value!r}.")
+        return value
 
-    def __post_init__(self) -> None:
-        checked: dict[str, Any] = {
-            "n_step": whole_number("n_step", self.n_step, 1),
-            "gamma": number_between("gamma", self.gamma, 0, 1),
-            "delay": checked_delay(self.delay),
-            "history": None if self.history is None else whole_number("history", self.history, 1),
-            "seed": None if self.seed is None else whole_number("seed", self.seed, 0),
-        }
-        vars(self).update(checked)
-        one_of("padding", self.padding, "zeros", "repeat")
-        for name, kind in (("hindsight", Hindsight), ("priority", Priority)):
-            if not isinstance(getattr(self, name), kind | None):
-                raise ValueError(f"{name} must be an mr.{kind.__name__} or None, but is {getattr(self, name)!r}.")
-
-    def delay_of(self, agent: Any) -> int:
-        return delay_of(self.delay, agent)
-
-    def lookback(self, agent: Any) -> int:
-        """How many rows before a step its fields reach."""
-        return max((self.history or 1) - 1 + self.delay_of(agent), int(self.prev_action))
-
-    def check_against(self, layout: Layout, agents: list[Any]) -> None:
-        for agent in self.delay if isinstance(self.delay, Mapping) else ():
-            layout.number_of(agent)
-        for agent in agents:
-            if self.lookback(agent) >= layout.schema.block:
-                raise ValueError(
-                    f"history and delay need {self.lookback(agent) + 1} rows of {agent!r}, but a lane has only "
-                    f"{layout.schema.block}. Raise the store's capacity."
-                )
+    return check
 
 
-def checked_delay(delay: Any) -> Any:
+def _delays(name: str, delay: Any) -> int | dict[Agent, int]:
     if isinstance(delay, Mapping):
-        return {agent: whole_number(f"delay of {agent!r}", steps, 0) for agent, steps in delay.items()}
-    return None if delay is None else whole_number("delay", delay, 0)
+        return {agent: whole_number(f"{name} of {agent!r}", steps, 0) for agent, steps in delay.items()}
+    return whole_number(name, delay, 0)
 
 
-def delay_of(delay: Any, agent: Any) -> int:
+def _function(name: str, value: object) -> object:
+    if not callable(value):
+        raise ValueError(f"{name} must be a function from Batch to Batch, or None, but is {value!r}.")
+    return value
+
+
+class Options(TypedDict, total=False):
+    """The docstring of `Sampler` says what each means."""
+
+    history: Annotated[int | None, _Option(None, _at_least(1))]
+    padding: Annotated[Literal["zeros", "repeat"], _Option("zeros", lambda k, v: one_of(k, v, ("zeros", "repeat")))]
+    n_step: Annotated[int, _Option(1, _at_least(1))]
+    gamma: Annotated[float, _Option(0.99, lambda k, v: number_between(k, v, 0, 1))]
+    delay: Annotated[int | Mapping[Any, int] | None, _Option(None, _delays)]
+    prev_action: Annotated[bool, _Option(False, lambda _, value: bool(value))]
+    hindsight: Annotated[Hindsight | None, _Option(None, _instance_of(Hindsight))]
+    priority: Annotated[Priority | None, _Option(None, _instance_of(Priority))]
+    selector: Annotated[Selector | None, _Option(None, _instance_of(Selector))]
+    transform: Annotated[Transform | None, _Option(None, _function)]
+    seed: Annotated[int | None, _Option(None, _at_least(0))]
+    device: Annotated[Any, _Option(None, lambda _, device: device)]  # `Device` checks it, which imports torch.
+
+
+_OPTIONS: dict[str, _Option] = {name: get_args(hint)[1] for name, hint in Options.__annotations__.items()}
+
+
+def checked_options(owner: str, given: Mapping[str, Any]) -> Options:
+    """All options: the given ones, checked, and the others' defaults. `owner` is the caller's name, for errors."""
+    if unknown := given.keys() - _OPTIONS.keys():
+        raise TypeError(f"{owner} has no option {names_in_words(unknown)}; it has {', '.join(_OPTIONS)}.")
+    options = {}
+    for name, option in _OPTIONS.items():
+        value = given.get(name, option.default)
+        options[name] = None if value is None and option.default is None else option.check(name, value)
+    if options["selector"] is not None and options["priority"] is not None:
+        raise ValueError("selector and priority both say how steps are chosen. Give only one of them.")
+    return cast(Options, options)
+
+
+def changed_options(options: Options) -> dict[str, object]:
+    return {name: value for name, value in options.items() if value != _OPTIONS[name].default}
+
+
+def delay_of(options: Options, agent: Agent) -> int:
+    delay = options["delay"]
     if not isinstance(delay, Mapping):
         return delay or 0
     if agent not in delay:
         raise ValueError(f"delay names {names_in_words(delay)}, but needs every agent: {agent!r} is missing.")
     return delay[agent]
+
+
+def lookback_of(options: Options, agent: Agent) -> int:
+    """How many rows before a step its fields reach."""
+    return max((options["history"] or 1) - 1 + delay_of(options, agent), int(options["prev_action"]))
+
+
+def check_against_store(options: Options, schema: Schema, agents: list[Any]) -> None:
+    for agent in options["delay"] if isinstance(options["delay"], Mapping) else ():
+        schema.number_of(agent)
+    for agent in agents:
+        if lookback_of(options, agent) >= schema.ring_size:
+            raise ValueError(
+                f"history and delay need {lookback_of(options, agent) + 1} rows of {agent!r}, but a lane has only "
+                f"{schema.ring_size}. Raise the store's capacity."
+            )

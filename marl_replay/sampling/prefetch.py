@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, Self
 
-from marl_replay.sampling.batch import Batch
+from marl_replay.batch import Batch
 
 
 class Prefetcher:

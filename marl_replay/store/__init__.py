@@ -1,7 +1,19 @@
-"""Recording: spaces, the layout of rows, checked writes, and the files that keep them."""
+"""The public store: `begin` and `add`, its views, and its episodes."""
 
-from marl_replay.store.episodes import Episode, Life
-from marl_replay.store.store import Store
-from marl_replay.store.views import Group
+from marl_replay.store.episodes import Episode, Life, ended_lives
+from marl_replay.store.special_writes import add_chained, amend
+from marl_replay.store.store import PathLike, Store
+from marl_replay.store.views import Group, field_view, header_view
 
-__all__ = ["Episode", "Group", "Life", "Store"]
+__all__ = [
+    "Episode",
+    "Group",
+    "Life",
+    "PathLike",
+    "Store",
+    "add_chained",
+    "amend",
+    "ended_lives",
+    "field_view",
+    "header_view",
+]

@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from marl_replay.store import rows
-from marl_replay.store.core import Core, places_of
-from marl_replay.store.spaces import Agent, Tree
+from marl_replay.rings import Rings, rows_between
+from marl_replay.schema import ACTED_BEFORE, Agent, Tree
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,66 +58,84 @@ class Episode:
         return lives[0]
 
 
-def walk(core: Core) -> Iterator[Episode]:
-    for lane in range(core.lanes):
-        with core.lock:
-            episodes = _find(core, lane)
+class _LifeRows(NamedTuple):
+    agent: int
+    first: int
+    """The count of its first row."""
+    final: int
+    """The count of the row with its final observation."""
+    start: int
+    """As `Life.start`."""
+
+
+def whole_episodes(rings: Rings) -> Iterator[Episode]:
+    for lane in range(rings.schema.lanes):
+        with rings.lock:
+            episodes = _find_episodes(rings, lane)
         for lives in episodes:
-            with core.lock:
-                cursors = core.cursors[lane]
-                # A writer may have overwritten or cleared it since.
-                held = all(start >= cursors[agent, [rows.TAIL, rows.FLOOR]].max() for agent, start, *_ in lives)
-                copies = tuple(_copy(core, lane, *life) for life in lives) if held else None
+            with rings.lock:
+                oldest = _oldest_counts(rings, lane)  # A writer may have overwritten or cleared the episode since.
+                is_held = all(life.first >= oldest[life.agent] for life in lives)
+                copies = tuple(_copy_life(rings, lane, life) for life in lives) if is_held else None
             if copies:
                 yield Episode(lane, copies)
 
 
-def ended_lives(header: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Among one track's headers, oldest first: the first and the final row of each life that is there whole."""
-    starts = np.flatnonzero(header["is_step"] & (header["age"] == 0))
-    lasts = np.flatnonzero(header["is_step"] & (header["terminated"] | header["truncated"]))
-    which = np.searchsorted(lasts, starts)
-    return starts[which < len(lasts)], lasts[which[which < len(lasts)]] + 1
+def ended_lives(headers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Among one ring's headers, oldest first: the first and the final row of each life that is there whole."""
+    firsts = np.flatnonzero(headers["is_step"] & (headers["age"] == 0))
+    last_steps = np.flatnonzero(headers["is_step"] & (headers["terminated"] | headers["truncated"]))
+    which = np.searchsorted(last_steps, firsts)
+    has_ended = which < len(last_steps)
+    return firsts[has_ended], last_steps[which[has_ended]] + 1
 
 
-def _find(core: Core, lane: int) -> list[list[tuple[int, int, int, int]]]:
-    """For each whole episode of a lane, its lives as (agent, first count, last count, start in the episode)."""
-    cursors, turn_based = core.cursors[lane], core.layout.schema.turn_based
-    oldest = np.maximum(cursors[:, rows.TAIL], cursors[:, rows.FLOOR]).tolist()
-    places = [places_of(agent, lane, first, cursors[agent, rows.HEAD]) for agent, first in enumerate(oldest)]
-    headers = [core.take(0, track, rows.HEADER) for track in places]
-    acted = [header["status"] & rows.ACTED_BEFORE != 0 for header in headers]
-    # numbers[agent]: the episode of each row. Those from `first` up to `last` are whole.
-    if turn_based:
-        numbers = [core.read("episode", track, agent) for agent, track in enumerate(places)]
-        cut = [int(n[0]) + int(acted[a][0]) for a, n in enumerate(numbers) if oldest[a] and len(n)]
-        first, last = max(cut, default=0), int(cursors[0, rows.EPISODES])
+def _oldest_counts(rings: Rings, lane: int) -> list[int]:
+    cursors = rings.cursors[lane]
+    return np.maximum(cursors["tail"], cursors["floor"]).tolist()
+
+
+def _find_episodes(rings: Rings, lane: int) -> list[list[_LifeRows]]:
+    cursors = rings.cursors[lane]
+    oldest = _oldest_counts(rings, lane)
+    rows = [rows_between(agent, lane, count, cursors["head"][agent]) for agent, count in enumerate(oldest)]
+    headers = [rings.headers(own) for own in rows]
+    acted_before = [own["status"] & ACTED_BEFORE != 0 for own in headers]
+
+    # numbers[agent] has the episode of each row. Those with `first <= number < stop` are whole.
+    if rings.schema.turn_based:
+        numbers = [rings.read("episode", agent, own) for agent, own in enumerate(rows)]
+        has_lost_rows = [agent for agent, own in enumerate(rows) if oldest[agent] and len(own)]
+        first = max((int(numbers[agent][0]) + int(acted_before[agent][0]) for agent in has_lost_rows), default=0)
+        stop = int(cursors["episodes"][0])
     else:
-        numbers = [np.cumsum(~np.any(acted, axis=0))] * len(headers)
-        first, last = 1, int(numbers[0][-1]) if len(numbers[0]) else 0
-    last += not cursors[:, rows.ALIVE].any()
+        numbers = [np.cumsum(~np.any(acted_before, axis=0))] * len(rows)
+        first = 1
+        stop = int(numbers[0][-1]) if len(numbers[0]) else 0
+    stop += not cursors["alive"].any()
 
-    episodes: dict[int, list[tuple[int, int, int, int]]] = {}
-    for agent, (header, number) in enumerate(zip(headers, numbers, strict=True)):
-        for start, stop in zip(*(part.tolist() for part in ended_lives(header)), strict=True):
-            if first <= number[start] < last:
-                offset = start - int(np.searchsorted(number, number[start]))
-                life = (agent, oldest[agent] + start, oldest[agent] + stop, offset)
-                episodes.setdefault(int(number[start]), []).append(life)
+    episodes: dict[int, list[_LifeRows]] = {}
+    for agent, number in enumerate(numbers):
+        for begins, ends in zip(*(part.tolist() for part in ended_lives(headers[agent])), strict=True):
+            if first <= number[begins] < stop:
+                start = begins - int(np.searchsorted(number, number[begins]))
+                life = _LifeRows(agent, oldest[agent] + begins, oldest[agent] + ends, start)
+                episodes.setdefault(int(number[begins]), []).append(life)
     return [episodes[number] for number in sorted(episodes)]
 
 
-def _copy(core: Core, lane: int, agent: int, first: int, last: int, start: int) -> Life:
-    seen = places_of(agent, lane, first, last + 1)
-    header = core.take(0, seen[:-1], rows.HEADER)
+def _copy_life(rings: Rings, lane: int, life: _LifeRows) -> Life:
+    rows = rows_between(life.agent, lane, life.first, life.final + 1)
+    steps = rows[:-1]
+    headers = rings.headers(steps)
     return Life(
-        agent=core.layout.agents[agent],
-        start=start,
-        obs=core.read("obs", seen, agent),
-        action=core.read("action", seen[:-1], agent),
-        reward=header["reward"].copy(),
-        terminated=bool(header["terminated"][-1]),
-        action_mask=core.read("mask", seen, agent),
-        state=core.read("state", seen, agent),
-        extras=core.read("extras", seen[:-1], agent),
+        agent=rings.schema.agents[life.agent],
+        start=life.start,
+        obs=rings.read("obs", life.agent, rows),
+        action=rings.read("action", life.agent, steps),
+        reward=headers["reward"].copy(),
+        terminated=bool(headers["terminated"][-1]),
+        action_mask=rings.read("mask", life.agent, rows),
+        state=rings.read("state", life.agent, rows),
+        extras=rings.read("extras", life.agent, steps),
     )

@@ -4,12 +4,37 @@ from typing import Any
 
 import numpy as np
 
-from marl_replay._util import names_in_words
+from marl_replay.common import names_in_words
 from marl_replay.errors import NoSuchView
-from marl_replay.store.core import Core
-from marl_replay.store.layout import Table
-from marl_replay.store.memory import zeros
-from marl_replay.store.spaces import Agent, Tree
+from marl_replay.rings import Rings, zeros
+from marl_replay.schema import Agent, Table, Tree
+
+
+def field_view(rings: Rings, kind: str, agent: int, *, writable: bool = False) -> Tree:
+    """One kind of field of an agent's group. Writes to a `writable` view are neither checked nor locked."""
+    leaves = []
+    for column in rings.schema.columns_of(agent, kind):
+        table = _table_view(rings, column.table, writable)
+        leaves.append(table[column.name] if table.dtype.fields else table)
+    return rings.schema.specs[kind][agent].build(leaves)
+
+
+def header_view(rings: Rings, name: str, agent: int, *, writable: bool = False) -> np.ndarray:
+    """As `field_view`, for one field of the rows' headers."""
+    return _table_view(rings, rings.schema.records[agent], writable)["header"][name]
+
+
+def _table_view(rings: Rings, table: Table, writable: bool) -> np.ndarray:
+    if table.compressed:
+        raise NoSuchView("A compressed store has no obs view: read it through a sampler or episodes().")
+    array = rings.tables[table.name]
+    if isinstance(array, list):  # A mapped checkpoint holds only the filled rows, and never changes.
+        array = zeros((len(table.agents), rings.schema.capacity), table.dtype)
+        for member, lane, rows in rings.filled(table):
+            array[member, lane * rings.schema.ring_size :][: len(rows)] = rows
+    view = array.view()
+    view.flags.writeable = writable
+    return view
 
 
 class Views:
@@ -18,74 +43,54 @@ class Views:
     A row that is no step has zeros for its action, reward and flags.
     """
 
-    _core: Core
+    rings: Rings
 
-    def _members(self) -> tuple[int, ...]:
-        groups = self._core.layout.groups
-        if len(groups) > 1:
-            firsts = names_in_words(self._core.layout.agents[members[0]] for members in groups)
+    def _first_agent(self) -> int:
+        schema = self.rings.schema
+        if len(schema.groups) > 1:
+            firsts = names_in_words(names[0] for names in schema.group_names)
             raise NoSuchView(f"The agents' shapes or dtypes differ: use store.group(agent), as with {firsts}.")
-        return groups[0]
-
-    def _table(self, table: Table) -> np.ndarray:
-        core = self._core
-        if table.compressed:
-            raise NoSuchView("A compressed store has no obs view: read it through a sampler or episodes().")
-        array = core.tables[table.name]
-        if isinstance(array, list):  # A mapped checkpoint holds only the filled rows, and never changes.
-            array = zeros((len(table.agents), core.lanes * core.block), table.dtype)
-            for member, lane, filled in core.filled(table):
-                array[member, lane * core.block :][: len(filled)] = filled
-        view = array.view()
-        view.flags.writeable = False
-        return view
-
-    def _field(self, kind: str) -> Tree:
-        layout, agent = self._core.layout, self._members()[0]
-        tables = [(self._table(column.table), column) for _, column in layout.find(agent, kind)]
-        return layout.specs[kind][agent].build(t[c.name] if t.dtype.fields else t for t, c in tables)
-
-    def _header(self, name: str) -> np.ndarray:
-        return self._table(self._core.layout.records[self._members()[0]])["header"][name]
+        return 0
 
     @property
     def obs(self) -> Any:
-        return self._field("obs")
+        return field_view(self.rings, "obs", self._first_agent())
 
     @property
     def action(self) -> Any:
-        return self._field("action")
+        return field_view(self.rings, "action", self._first_agent())
 
     @property
     def reward(self) -> np.ndarray:
-        return self._header("reward")
+        return header_view(self.rings, "reward", self._first_agent())
 
     @property
     def terminated(self) -> np.ndarray:
-        return self._header("terminated")
+        return header_view(self.rings, "terminated", self._first_agent())
 
     @property
     def truncated(self) -> np.ndarray:
-        return self._header("truncated")
+        return header_view(self.rings, "truncated", self._first_agent())
 
     @property
     def is_step(self) -> np.ndarray:
         """Whether the agent acted on the row's observation, and `clear()` has not dropped that step."""
-        return self._header("is_step")
+        return header_view(self.rings, "is_step", self._first_agent())
 
 
 class Group(Views):
     """Agents whose observations and actions agree in shape and dtype, and their views."""
 
-    def __init__(self, core: Core, number: int) -> None:
-        self._core, self._number = core, number
+    def __init__(self, rings: Rings, number: int) -> None:
+        self.rings = rings
+        self._number = number
 
-    def _members(self) -> tuple[int, ...]:
-        return self._core.layout.groups[self._number]
+    def _first_agent(self) -> int:
+        return self.rings.schema.groups[self._number][0]
 
     @property
     def agents(self) -> list[Agent]:
-        return [self._core.layout.agents[member] for member in self._members()]
+        return list(self.rings.schema.group_names[self._number])
 
     def __repr__(self) -> str:
         return f"Group({names_in_words(self.agents)})"

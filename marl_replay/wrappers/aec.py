@@ -6,8 +6,8 @@ from typing import Any
 
 from pettingzoo.utils.wrappers import BaseWrapper
 
-from marl_replay.store.spaces import Agent, Tree
-from marl_replay.store.stage import refusal, scalar
+from marl_replay.schema import Agent, Tree, refusal, scalar
+from marl_replay.store import amend
 from marl_replay.wrappers.base import Recorder
 
 
@@ -39,15 +39,14 @@ class AECRecorder(Recorder, BaseWrapper):
         return self.env.agent_iter(max_iter)
 
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> None:
-        self._risk()
-        self._moves, self._shown, self._ended = {}, {}, {}
-        try:
-            self.env.reset(seed=seed, options=options)
-            self._store_turn(begin=True)
-        except BaseException:
-            self._abandon()
-            raise
-        self._settle()
+        self._attempt(self._reset, seed, options)
+
+    def _reset(self, seed: int | None, options: dict[str, Any] | None) -> None:
+        self._moves = {}
+        self._shown = {}
+        self._ended = {}
+        self.env.reset(seed=seed, options=options)
+        self._store_turn(begin=True)
 
     def _is_flagged(self, agent: Agent) -> bool:
         return bool(self.env.terminations.get(agent) or self.env.truncations.get(agent))
@@ -57,25 +56,23 @@ class AECRecorder(Recorder, BaseWrapper):
         agent = self.env.agent_selection
         if agent in self._shown and not self._is_flagged(agent):
             self._moves[agent] = _Move(self._copy_action(agent, action), self._extras.get(agent, {}))
-        self._risk()
+        self._attempt(self._step, action)
+
+    def _step(self, action: Any) -> None:
         self._shown = {}
-        try:
-            self.env.step(action)
-            rewards = self.env.rewards
-            for mover, move in self._moves.items():
-                if mover not in rewards and mover not in self.env.agents:
-                    raise refusal(f"{mover!r} left without a flag or a closing turn, so its last move has no outcome")
-                reward = rewards.get(mover, 0)
-                move.reward += reward if type(reward) in (int, float) else scalar(reward, "reward", mover)
-            self._store_turn(begin=False)
-        except BaseException:
-            self._abandon()
-            raise
-        self._settle()
+        self.env.step(action)
+        rewards = self.env.rewards
+        for mover, move in self._moves.items():
+            if mover not in rewards and mover not in self.env.agents:
+                raise refusal(f"{mover!r} left without a flag or a closing turn, so its last move has no outcome")
+            reward = rewards.get(mover, 0)
+            move.reward += reward if type(reward) in (int, float) else float(scalar(float, reward, "reward", (mover,)))
+        self._store_turn(begin=False)
 
     def _store_turn(self, begin: bool) -> None:
         """Store the steps that are now complete, and what the agent whose turn it is sees."""
-        env, store = self.env, self.store
+        env = self.env
+        store = self.store
         selected = env.agent_selection if env.agents else None
         due = [agent for agent in self._moves if agent == selected or self._is_flagged(agent)]
         starts = selected in self._numbers and selected not in self._moves and not self._is_flagged(selected)
@@ -84,7 +81,7 @@ class AECRecorder(Recorder, BaseWrapper):
             state = self._ended.pop(selected)
             if not starts:
                 self._shown[selected] = env.observe(selected)
-                store._amend(selected, self._shown[selected], env.infos.get(selected), state, self._lane)
+                amend(store, selected, self._shown[selected], env.infos.get(selected), state, self._lane)
         if not (due or starts or begin):
             return
         seen = {agent: env.observe(agent) for agent in due + [selected] * starts}

@@ -1,18 +1,17 @@
 """What all recorders share: checked copies of actions and extras, the state, and what a failed step means."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 import numpy as np
 from gymnasium import spaces
 
-from marl_replay._util import names_in_words
+from marl_replay.common import names_in_words
+from marl_replay.schema import Agent, SpaceSpec, Tree, check_action, convert, copied, refusal
 from marl_replay.store import Store
-from marl_replay.store.spaces import Agent, Spec, Tree
-from marl_replay.store.stage import check_action, convert, refusal
 
 WHOLE = (int, np.int64)
-FAILED = "The last step or reset was refused or interrupted, which ended the episode. Call reset."
+_FAILED = "The last step or reset was refused or interrupted, which ended the episode. Call reset."
 
 
 class Recorder:
@@ -23,16 +22,17 @@ class Recorder:
     def __init__(self, env: Any, store: Store, lane: int, agents: list[Agent]) -> None:
         super().__init__(env)  # type: ignore[call-arg]
         self.store = store
-        self._lane, self._lanes = lane, range(lane, lane + 1)
-        layout = store._core.layout
-        self._numbers = {agent: layout.numbers[agent] for agent in agents}
-        self._action_specs = {agent: layout.specs["action"][number] for agent, number in self._numbers.items()}
+        self._lane = lane
+        self._lanes = range(lane, lane + 1)
+        schema = store.rings.schema
+        self._numbers = {agent: schema.numbers[agent] for agent in agents}
+        self._action_specs = {agent: schema.specs["action"][number] for agent, number in self._numbers.items()}
         self._choices = {
             agent: (int(space.start), int(space.start) + int(space.n)) if isinstance(space, spaces.Discrete) else (0, 0)
             for agent, space in store.action_spaces.items()
         }
-        self._state_spec = layout.specs["state"][0]
-        self._extra_specs = {name: Spec(space) for name, space in store.extra_spaces.items()}
+        self._state_spec = schema.specs["state"][0]
+        self._extra_specs = {name: SpaceSpec(space) for name, space in store.extra_spaces.items()}
         self._extras: dict[Any, Any] = {}
         self._blocked: str | None = "Call reset before step: the recorder has not seen this episode begin."
 
@@ -85,20 +85,20 @@ class Recorder:
         if self._blocked:
             raise RuntimeError(self._blocked)
 
-    # A reset or step runs as: _risk(); try: ...; except BaseException: _abandon(); raise; _settle().
+    def _attempt(self, work: Callable[..., Any], *arguments: Any) -> Any:
+        """Run a reset or a step of the environment, with the storing of its result.
 
-    def _risk(self) -> None:
-        self._blocked = FAILED
-
-    def _abandon(self) -> None:
-        """The environment may have moved on without the store, so what is stored ends here."""
-        if not self.store._core.memory.refusal:
-            for lane in self._lanes:
-                self.store.end(lane=lane)
-
-    def _settle(self) -> None:
-        self._blocked, self._extras = None, {}
-
-
-def copied(spec: Spec, value: Tree, label: str, who: tuple[Agent, ...], lead: tuple[int, ...] = ()) -> Tree:
-    return spec.build(array.copy() for array in convert(spec, value, label, who, lead))
+        If that fails, the environment may have moved on without the store. So the stored episodes end here, and
+        the recorder takes no step until the next reset.
+        """
+        self._blocked = _FAILED
+        try:
+            result = work(*arguments)
+        except BaseException:
+            if not self.store.rings.backend.refusal:
+                for lane in self._lanes:
+                    self.store.end(lane=lane)
+            raise
+        self._blocked = None
+        self._extras = {}
+        return result

@@ -4,8 +4,7 @@ from typing import Any
 
 from pettingzoo.utils.wrappers import BaseParallelWrapper
 
-from marl_replay.store.quick import STEADY, stage_dicts
-from marl_replay.wrappers.base import FAILED, WHOLE, Recorder
+from marl_replay.wrappers.base import WHOLE, Recorder
 
 
 class ParallelRecorder(Recorder, BaseParallelWrapper):
@@ -13,14 +12,11 @@ class ParallelRecorder(Recorder, BaseParallelWrapper):
     """The agents that are alive in the store."""
 
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
-        self._risk()
-        try:
-            observations, infos = result = self.env.reset(seed=seed, options=options)
-            self._begin(observations, infos, self.env.agents)
-        except BaseException:
-            self._abandon()
-            raise
-        self._settle()
+        return self._attempt(self._reset, seed, options)
+
+    def _reset(self, seed: int | None, options: dict[str, Any] | None) -> Any:
+        observations, infos = result = self.env.reset(seed=seed, options=options)
+        self._begin(observations, infos, self.env.agents)
         return result
 
     def _begin(self, observations: Any, infos: Any, agents: Any) -> None:
@@ -32,28 +28,24 @@ class ParallelRecorder(Recorder, BaseParallelWrapper):
         # This runs with caches cold from the environment's step, so the common case is kept short.
         if self._blocked:
             self._check_ready()
-        moves, choices = {}, self._choices
+        moves = {}
+        choices = self._choices
         for agent in self._acting:
             action: Any = actions.get(agent)
             plain = type(action) in WHOLE and choices[agent][0] <= action < choices[agent][1]
             moves[agent] = action if plain else self._copy_action(agent, action)
-        self._blocked = FAILED
-        try:
-            observations, rewards, ends, cuts, _ = result = self.env.step(actions)
-            core = self.store._core
-            with core.lock:
-                staged = self._state_spec is None and stage_dicts.call(
-                    core.quick, self._lane, moves, observations, rewards, ends, cuts
-                )
-                if staged == STEADY and moves:
-                    core.commit()
-                    self._blocked = None
+        return self._attempt(self._step, actions, moves)
+
+    def _step(self, actions: dict[Any, Any], moves: dict[Any, Any]) -> Any:
+        """`moves` are the checked copies of the recorded agents' actions."""
+        observations, rewards, terminations, truncations, _ = result = self.env.step(actions)
+        rings = self.store.rings
+        if moves and self._state_spec is None:
+            with rings.lock:
+                if rings.stage_steady_dicts(self._lane, (moves, observations, rewards, terminations, truncations)):
+                    rings.commit()
                     return result
-            self._add(moves, *result)
-        except BaseException:
-            self._abandon()
-            raise
-        self._settle()
+        self._add(moves, *result)
         return result
 
     def _add(
@@ -75,5 +67,5 @@ class ParallelRecorder(Recorder, BaseParallelWrapper):
         if self._state_spec:
             state = self._state(not self.env.agents and all(terminations.get(agent) for agent in moves))
         self.store.add(moves, *values, infos, state=state, extras=self._extras, lane=self._lane)
-        alive = self.store._alive(self._lane)
+        alive = self.store.rings.alive(self._lane)
         self._acting = [agent for agent, number in self._numbers.items() if alive[number]]

@@ -20,14 +20,11 @@ class SingleRecorder(Recorder, gymnasium.Wrapper):
         super().set_extras(extras if agent in extras and agent not in self._extra_specs else {agent: extras})
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
-        self._risk()
-        try:
-            observation, info = result = self.env.reset(seed=seed, options=options)
-            self._begin(observation, info)
-        except BaseException:
-            self._abandon()
-            raise
-        self._settle()
+        return self._attempt(self._reset, seed, options)
+
+    def _reset(self, seed: int | None, options: dict[str, Any] | None) -> Any:
+        observation, info = result = self.env.reset(seed=seed, options=options)
+        self._begin(observation, info)
         return result
 
     def _begin(self, observation: Any, info: Any) -> None:
@@ -39,17 +36,15 @@ class SingleRecorder(Recorder, gymnasium.Wrapper):
         self._check_ready()
         (agent,) = self._numbers
         move = self._copy_action(agent, action) if self._alive else None
-        self._risk()
-        try:
-            observation, _, terminated, truncated, info = result = self.env.step(action)
-            if self._alive:
-                parts = [{agent: part} for part in (move, *result)]
-                self.store.add(*parts, state=self._state(bool(terminated)), extras=self._extras, lane=self._lane)
-                self._alive = not (terminated or truncated)
-            elif not (terminated or truncated):  # An Autoreset wrapper's reset, which is no step.
-                self._begin(observation, info)
-        except BaseException:
-            self._abandon()
-            raise
-        self._settle()
+        return self._attempt(self._step, action, move)
+
+    def _step(self, action: Any, move: Any) -> Any:
+        (agent,) = self._numbers
+        observation, _, terminated, truncated, info = result = self.env.step(action)
+        if self._alive:
+            parts = [{agent: part} for part in (move, *result)]
+            self.store.add(*parts, state=self._state(bool(terminated)), extras=self._extras, lane=self._lane)
+            self._alive = not (terminated or truncated)
+        elif not (terminated or truncated):  # An Autoreset wrapper's reset, which is no step.
+            self._begin(observation, info)
         return result

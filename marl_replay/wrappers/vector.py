@@ -7,14 +7,23 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorWrapper
 
-from marl_replay._util import names_in_words
-from marl_replay.store import Store, rows
-from marl_replay.store.environments import layers
-from marl_replay.store.layout import MASK
-from marl_replay.store.masks import mask_space
-from marl_replay.store.spaces import Agent, Spec, Tree, map_tree, to_numpy
-from marl_replay.store.stage import as_mask, check_action, convert, refusal
-from marl_replay.wrappers import slots
+from marl_replay.common import names_in_words
+from marl_replay.schema import (
+    MASK,
+    Agent,
+    SpaceSpec,
+    Tree,
+    as_mask,
+    check_action,
+    convert,
+    layers,
+    map_tree,
+    mask_space,
+    refusal,
+    to_numpy,
+)
+from marl_replay.store import Store
+from marl_replay.wrappers import vector_api
 from marl_replay.wrappers.base import Recorder
 
 
@@ -26,26 +35,26 @@ class _VectorRecorder(Recorder, VectorWrapper):
         super().__init__(env, store, lane, agents)
         self._who = tuple(agents)
         self._lanes = range(lane, lane + env.num_envs // len(agents))
-        self._obs_spec: Spec = store._core.layout.specs["obs"][0]
-        self._action_spec: Spec = self._action_specs[agents[0]]
+        self._obs_spec: SpaceSpec = store.rings.schema.specs["obs"][0]
+        self._action_spec: SpaceSpec = self._action_specs[agents[0]]
 
     def set_extras(self, extras: Mapping[Any, Any]) -> None:
         """Give the next step's extras, `{name: array}`, in the order of the actions."""
         self._extras = self._copy_extras(extras, self._who, (self.env.num_envs,))
 
     def _by_lane(self, tree: Tree, lanes: np.ndarray) -> Tree:
-        """`[slots, ...]` as `[lanes, agents, ...]`, for the lanes that a bool mask names."""
+        """`[num_envs, ...]` as `[lanes, agents, ...]`, for the lanes that a bool mask names."""
         chosen = slice(None) if lanes.all() else lanes
         return map_tree(lambda array: array.reshape(len(lanes), len(self._who), *array.shape[1:])[chosen], tree)
 
-    def _slots(self, lanes: np.ndarray) -> np.ndarray:
+    def _per_entry(self, lanes: np.ndarray) -> np.ndarray:
         return lanes.repeat(len(self._who))
 
     def _observations(self, observations: Tree) -> list[np.ndarray]:
         return convert(self._obs_spec, observations, "observation", self._who, (self.env.num_envs,))
 
-    def _info(self, infos: Any, key: str, spec: Spec, wanted: np.ndarray, arrays: list[np.ndarray]) -> np.ndarray:
-        """Copy the `wanted` slots' infos under `key` into `arrays`. Returns the slots that have none."""
+    def _info(self, infos: Any, key: str, spec: SpaceSpec, wanted: np.ndarray, arrays: list[np.ndarray]) -> np.ndarray:
+        """Copy the `wanted` entries' infos under `key` into `arrays`. Returns the entries that have none."""
         values: Any = infos.get(key) if isinstance(infos, dict) else None
         clean = (lambda value: as_mask(value, spec)) if key == MASK else (lambda value: value)
         if hasattr(values, "shape") and values.dtype != object:
@@ -53,17 +62,18 @@ class _VectorRecorder(Recorder, VectorWrapper):
             arrays[0][found] = convert(spec, clean(values), key, self._who, wanted.shape)[0][found]
             return wanted & ~found
         missing = wanted.copy()
-        for slot in np.flatnonzero(wanted).tolist():  # These infos come slot by slot.
-            if (value := slots.entry(infos, key, slot)) is not None:
-                who, missing[slot] = (self._who[slot % len(self._who)],), False
+        for env_index in np.flatnonzero(wanted).tolist():  # These infos come entry by entry.
+            if (value := vector_api.entry(infos, key, env_index)) is not None:
+                who = (self._who[env_index % len(self._who)],)
+                missing[env_index] = False
                 for array, part in zip(arrays, convert(spec, clean(value), key, who), strict=True):
-                    array[slot] = part
+                    array[env_index] = part
         return missing
 
-    def _column(self, key: str, spec: Spec, infos: Any, wanted: np.ndarray, reset: np.ndarray) -> tuple[Tree, Any]:
-        """An info of each `wanted` slot (zeros if it has none), and those that have none.
+    def _column(self, key: str, spec: SpaceSpec, infos: Any, wanted: np.ndarray, reset: np.ndarray) -> tuple[Tree, Any]:
+        """An info of each `wanted` entry (zeros if it has none), and those that have none.
 
-        The `reset` slots have begun again in this step, so theirs is taken from the final infos.
+        The `reset` entries have begun again in this step, so theirs is taken from the final infos.
         """
         arrays = [np.zeros((len(wanted), *leaf.shape), leaf.dtype) for leaf in spec.leaves]
         missing = self._info(infos, key, spec, wanted & ~reset, arrays)
@@ -75,13 +85,13 @@ class _VectorRecorder(Recorder, VectorWrapper):
         return {}
 
     def _masks(self, infos: Any, lanes: np.ndarray, reset: np.ndarray) -> Tree:
-        core = self.store._core
-        spec = core.layout.specs["mask"][0]
-        if spec is None and core.layout.mask_in_obs(0) is None and not core.started:
-            examples = (slots.entry(infos, MASK, slot) for slot in range(self.env.num_envs))
+        rings = self.store.rings
+        spec = rings.schema.specs["mask"][0]
+        if spec is None and rings.schema.mask_in_obs(0) is None and not rings.started:
+            examples = (vector_api.entry(infos, MASK, env_index) for env_index in range(self.env.num_envs))
             if (example := next((mask for mask in examples if mask is not None), None)) is not None:
-                spec = Spec(mask_space(example))
-        return spec and self._by_lane(self._column(MASK, spec, infos, self._slots(lanes), reset)[0], lanes)
+                spec = SpaceSpec(mask_space(example))
+        return spec and self._by_lane(self._column(MASK, spec, infos, self._per_entry(lanes), reset)[0], lanes)
 
     def _begin(self, observations: list[np.ndarray], infos: Any, lanes: np.ndarray) -> None:
         if lanes.any():
@@ -92,15 +102,9 @@ class _VectorRecorder(Recorder, VectorWrapper):
             )
 
     def _reset(self, seed: Any, options: Any, lanes: np.ndarray) -> Any:
-        self._risk()
-        try:
-            observations, infos = result = self.env.reset(seed=seed, options=options)
-            infos = slots.supersuit_infos(self.env, infos) if isinstance(infos, list) else infos
-            self._begin(self._observations(observations), infos, lanes)
-        except BaseException:
-            self._abandon()
-            raise
-        self._settle()
+        observations, infos = result = self.env.reset(seed=seed, options=options)
+        infos = vector_api.supersuit_infos(self.env, infos) if isinstance(infos, list) else infos
+        self._begin(self._observations(observations), infos, lanes)
         return result
 
     def _copy_actions(self, actions: Tree, lanes: np.ndarray) -> Tree:
@@ -117,28 +121,22 @@ class _VectorRecorder(Recorder, VectorWrapper):
     def _prepare(self, actions: Tree) -> tuple[np.ndarray, Tree]:
         """The lanes that are about to take a step, and their checked actions."""
         self._check_ready()
-        lanes = self.store._core.cursors[self._lanes.start : self._lanes.stop, :, rows.ALIVE].any(1)
+        lanes = self.store.rings.cursors["alive"][self._lanes.start : self._lanes.stop].any(1)
         return lanes, self._copy_actions(actions, lanes)
 
     def step(self, actions: Tree) -> Any:
-        return self._record(*self._prepare(actions), lambda: self.env.step(actions))
+        return self._attempt(self._record, *self._prepare(actions), lambda: self.env.step(actions))
 
     def _record(self, lanes: np.ndarray, moves: Tree, step: Any) -> Any:
-        self._risk()
-        try:
-            result = step()
-            self._add(lanes, moves, *result)
-        except BaseException:
-            self._abandon()
-            raise
-        self._settle()
+        result = step()
+        self._add(lanes, moves, *result)
         return result
 
     def _add(self, lanes: np.ndarray, moves: Tree, observations: Tree, *outcome: Any) -> None:
         *scalars, infos = outcome
         rewards, terminations, truncations = map(to_numpy, scalars)
         shown = final = self._observations(observations)
-        done = slots.is_done(terminations, truncations)
+        done = vector_api.is_done(terminations, truncations)
         by_lane = done.reshape(len(lanes), -1)
         ended = by_lane.all(1)
         if len(self._who) > 1 and (by_lane.any(1) != ended).any():
@@ -156,7 +154,7 @@ class _VectorRecorder(Recorder, VectorWrapper):
             extras = dict(self._extras)
             for name, spec in self._extra_specs.items():
                 if name not in extras:
-                    extras[name], missing = self._column(name, spec, infos, self._slots(lanes), reset)
+                    extras[name], missing = self._column(name, spec, infos, self._per_entry(lanes), reset)
                     if missing.any():
                         raise refusal(
                             f"extra {name!r} of {names_in_words(self._who)} is in neither set_extras nor the infos"
@@ -178,7 +176,7 @@ class _VectorRecorder(Recorder, VectorWrapper):
 class GymnasiumVectorRecorder(_VectorRecorder):
     def __init__(self, env: Any, *args: Any) -> None:
         super().__init__(env, *args)
-        self._final_key = "final_obs" if slots.autoreset_mode(env) is AutoresetMode.SAME_STEP else None
+        self._final_key = "final_obs" if vector_api.autoreset_mode(env) is AutoresetMode.SAME_STEP else None
 
     def _final_infos(self, infos: Any) -> Any:
         if isinstance(infos, dict):
@@ -186,7 +184,7 @@ class GymnasiumVectorRecorder(_VectorRecorder):
         return [info.get("final_info", {}) for info in infos]
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
-        return self._reset(seed, options, slots.reset_mask(self.env, options))
+        return self._attempt(self._reset, seed, options, vector_api.reset_mask(self.env, options))
 
 
 class SuperSuitVectorRecorder(_VectorRecorder):
@@ -202,7 +200,7 @@ class SuperSuitVectorRecorder(_VectorRecorder):
         return getattr(self.env, name)
 
     def reset(self, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
-        return self._reset(seed, options, np.ones(len(self._lanes), bool))
+        return self._attempt(self._reset, seed, options, np.ones(len(self._lanes), bool))
 
     def _prepare(self, actions: Tree) -> tuple[np.ndarray, Tree]:
         if missing := self._extra_specs.keys() - self._extras.keys():
@@ -214,12 +212,12 @@ class SuperSuitVectorRecorder(_VectorRecorder):
 
     def step_async(self, actions: Tree) -> None:
         self._started = self._prepare(actions)
-        self._risk()
+        self._blocked = "Call step_wait, or reset: the last step_async has not been finished."
         self.env.step_async(actions)
 
     def step_wait(self) -> Any:
         lanes, moves = vars(self).pop("_started")
-        return self._record(lanes, moves, self.env.step_wait)
+        return self._attempt(self._record, lanes, moves, self.env.step_wait)
 
     def _watch(self, final: list[np.ndarray], rewards: np.ndarray, terminations: Any, truncations: Any) -> None:
         if not self._hidden or not self._obs_spec.is_leaf or final[0][0].size < 2:
@@ -232,5 +230,5 @@ class SuperSuitVectorRecorder(_VectorRecorder):
             warnings.warn(
                 f"An agent sees only zeros. If a black-death wrapper in the worker processes hides its death, "
                 f"they are being stored as steps. {advice}.",
-                stacklevel=5,
+                stacklevel=6,
             )

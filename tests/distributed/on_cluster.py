@@ -223,13 +223,13 @@ def test_every_field_is_what_a_local_sampler_gives(turn_based):
 def test_a_chunk_sent_twice_is_stored_once_and_a_gap_joins_nothing(ray):
     with sharded(numbers_store(), collectors=1) as service:
         writer, shard, chunks = service.writer(0), service._shards[0], []
-        core = writer._core
-        core.chunk, core.send = 10**6, lambda: None
+        rings = writer.rings
+        rings.chunk, rings.send = 10**6, lambda: None
         for calls in ([1, 2], [3], [4], [10, 11]):
             live(writer, calls) if len(calls) > 1 else writer.add({"a": 0}, {"a": calls[0]}, {"a": 0}, {}, {})
-            slots = np.frombuffer(b"".join(core.waiting), np.uint8)
-            chunks.append(Chunk(0, core.epoch, len(chunks), writer.total_steps, {}, slots))
-            core.waiting.clear()
+            writes = np.frombuffer(b"".join(rings.waiting), np.uint8)
+            chunks.append(Chunk(0, rings.epoch, len(chunks), writer.total_steps, {}, writes))
+            rings.waiting.clear()
 
         assert not ray.get(shard.write.remote(chunks[2], oldest=False))
         assert all(ray.get([shard.write.remote(chunks[number], oldest=True) for number in (0, 0, 2, 3)]))

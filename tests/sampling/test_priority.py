@@ -116,4 +116,4 @@ def test_ten_million_wild_updates_leave_no_weight_on_a_row_that_is_no_step():
         sampler.update_priorities(batch.index, 10 ** random.uniform(-30, 30, 100_000))
 
     sampler.update_priorities(sampler.all().index, np.full(len(sampler), 1e-200))
-    assert sampler._priorities.totals()[0] == pytest.approx(len(sampler) * 1e-200, rel=1e-9, abs=0)
+    assert sampler.selection.totals()[0] == pytest.approx(len(sampler) * 1e-200, rel=1e-9, abs=0)

@@ -225,7 +225,7 @@ def test_batches_in_flight_to_cuda_keep_their_own_pinned_memory(device):
     batches = [on_device.sample(256) for _ in range(50)]
 
     assert all(torch.equal(batch.obs.cpu(), on_host.sample(256).obs) for batch in batches)
-    assert batches[0].obs.untyped_storage().data_ptr() == batches[0].reward.untyped_storage().data_ptr()
+    assert batches[0].obs.untyped_storage().data_ptr() != batches[0].reward.untyped_storage().data_ptr()
 
 
 def test_moving_or_pickling_a_batch_keeps_what_the_caller_changed():

@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import marl_replay as mr
-from marl_replay.store import manifest
+from marl_replay.files import manifest
 from tests.compare import Comparison
 from tests.play import RandomPlay, live, numbers_store, one_life
 from tests.processes import forked
@@ -124,7 +124,7 @@ def test_a_manifest_with_a_right_checksum_still_cannot_mislead(tmp_path, edit, p
     body = json.loads((tmp_path / "manifest.json").read_text())
     del body["checksum"]
     edit(body)
-    (tmp_path / "manifest.json").write_bytes(manifest._text(body))
+    (tmp_path / "manifest.json").write_bytes(manifest.with_checksum(body))
 
     with pytest.raises(mr.CheckpointError, match=problem):
         mr.Store.load(tmp_path)

@@ -12,7 +12,7 @@ import pytest
 from gymnasium import spaces
 
 import marl_replay as mr
-from marl_replay.store import commit
+from marl_replay.rings.rows import SETTINGS
 from tests.compare import Comparison
 from tests.play import RandomPlay, live, numbers_store, one_life
 from tests.processes import forked
@@ -66,7 +66,7 @@ def test_a_killed_writer_loses_no_completed_add_and_tears_no_row(tmp_path):
         with forked(keep_writing) as child:
             child.wait_for_report()
             time.sleep(random.uniform(0, 0.01))
-        redone += np.load(tmp_path / "live/settings.npy")[commit.WRITING]
+        redone += np.load(tmp_path / "live/settings.npy").view(SETTINGS)["writing"][0]
         with mr.Store.open(tmp_path / "live") as store:
             assert store.total_steps - child.reported in (0, 1)
             assert len(store) == store.is_step[0].sum()

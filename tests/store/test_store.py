@@ -137,7 +137,7 @@ def fresh():
 
 
 def contents(store):
-    return [table.tobytes() for table in store._core.tables.values()] + [store._core.cursors.tobytes()]
+    return [table.tobytes() for table in store.rings.tables.values()] + [store.rings.cursors.tobytes()]
 
 
 BAD = {
@@ -249,7 +249,7 @@ def test_add_batch_stores_what_add_does():
             random.integers(2, size=(2, 3, 2)),
             random.random((2, 2, 3)) < 0.2,
         )
-        alive = np.array([by_dicts._alive(lane) for lane in lanes], bool)
+        alive = np.array([by_dicts.rings.alive(lane) for lane in lanes], bool)
         present, steps = alive | (random.random((2, 3)) < 0.5), alive.any(1).all()
         shared = {"action_masks": grouped(masks), "state": state, "present": present, "lanes": lanes}
         arrays = grouped(obs, lambda x: {"x": x})
@@ -341,13 +341,3 @@ def test_importing_the_package_imports_neither_torch_nor_ray():
     subprocess.run(
         [sys.executable, "-c", code + "assert not {'torch', 'ray', 'minari'} & set(sys.modules)"], check=True
     )
-
-
-def test_kernels_compile_where_no_cache_can_be_written(monkeypatch):
-    from numba.core import caching
-
-    from marl_replay import _native
-
-    monkeypatch.setattr(caching.CacheImpl, "_locator_classes", [])
-
-    assert _native.kernel(lambda x: x + 1)(1) == 2

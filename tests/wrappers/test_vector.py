@@ -41,7 +41,7 @@ def log_of(store, lengths, steps):
     """What each copy of `Tens` goes through in so many real steps, taking action 1."""
     log = Log(store)
     for lane, (length, count) in enumerate(zip(lengths, steps, strict=True)):
-        env, begun = Tens(length), store._core.cursors[lane, 0, -1]
+        env, begun = Tens(length), store.rings.cursors["episodes"][lane, 0]
         for _ in range(begun):
             log.begin(*({"agent_0": part} for part in env.reset()), lane=lane)
             for _ in range(min(length, count)):

@@ -1,0 +1,28 @@
+"""What a sampler returns: named arrays, and what can be done with them. It knows no store."""
+
+from marl_replay.batch.batch import Batch, values_of
+from marl_replay.batch.block import BlockLayout
+from marl_replay.batch.device import Device
+from marl_replay.batch.fields import BURN_IN, FIELDS, NO_STEP
+from marl_replay.batch.joining import join_agents
+from marl_replay.batch.layout import BatchLayout, Member
+from marl_replay.batch.moving import writable
+from marl_replay.batch.values import ByAgent, FieldValues
+from marl_replay.batch.vectors import flatten
+
+__all__ = [
+    "BURN_IN",
+    "FIELDS",
+    "NO_STEP",
+    "Batch",
+    "BatchLayout",
+    "BlockLayout",
+    "ByAgent",
+    "Device",
+    "FieldValues",
+    "Member",
+    "flatten",
+    "join_agents",
+    "values_of",
+    "writable",
+]

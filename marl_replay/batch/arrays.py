@@ -1,0 +1,94 @@
+"""Operations that work alike on NumPy arrays and on torch tensors, whose gradients they keep.
+
+If arrays and tensors are mixed, the result is a tensor. Torch is imported only once there is one.
+"""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+Array: TypeAlias = Any
+"""A NumPy array or a torch tensor."""
+
+
+def is_tensor(value: object) -> bool:
+    return hasattr(value, "detach")
+
+
+def as_tensor(array: Array) -> Array:
+    """A CPU tensor that shares the array's memory, if torch can."""
+    import torch
+
+    if is_tensor(array):
+        return array
+    array = np.asarray(array)
+    can_share = array.flags.writeable and min(array.strides, default=0) >= 0
+    return torch.from_numpy(array if can_share else array.copy())
+
+
+def like(array: Array, model: Array) -> Array:
+    """`array` as a tensor on the device of `model`, if that is a tensor."""
+    return as_tensor(array).to(model.device) if is_tensor(model) else array
+
+
+def _alike(arrays: Sequence[Array]) -> list[Array]:
+    model = next(filter(is_tensor, arrays), None)
+    return [like(array, model) for array in arrays]
+
+
+def concatenate(arrays: Sequence[Array], axis: int) -> Array:
+    arrays = _alike(arrays)
+    if not is_tensor(arrays[0]):
+        return np.concatenate(arrays, axis)
+    import torch
+
+    return torch.cat(arrays, axis)
+
+
+def stack(arrays: Sequence[Array]) -> Array:
+    return concatenate([array[None] for array in arrays], 0)
+
+
+def where(condition: Array, chosen: Array, otherwise: Array) -> Array:
+    """`condition` has the first axes of the other two."""
+    condition, chosen, otherwise = _alike([condition, chosen, otherwise])
+    condition = condition.reshape(tuple(condition.shape) + (1,) * (chosen.ndim - condition.ndim))
+    return chosen.where(condition, otherwise) if is_tensor(chosen) else np.where(condition, chosen, otherwise)
+
+
+def take(array: Array, positions: np.ndarray, axis: int) -> Array:
+    """A copy of these positions along an axis."""
+    return array.index_select(axis, like(positions, array)) if is_tensor(array) else np.take(array, positions, axis)
+
+
+def full(model: Array, shape: Sequence[int], value: float) -> Array:
+    """An array of the kind, dtype and device of `model`."""
+    return model.new_full(shape, value) if is_tensor(model) else np.full(shape, value, model.dtype)
+
+
+def padded(array: Array, axis: int, length: int, value: float) -> Array:
+    """`array`, with `value` added to the end of an axis until that has this length."""
+    shape = list(array.shape)
+    shape[axis] = length - shape[axis]
+    return concatenate([array, full(array, shape, value)], axis) if shape[axis] else array
+
+
+def zeroed(array: Array, keep: Array) -> Array:
+    """Zeros where `keep`, which has the array's first axes, is false. A NumPy array may be changed in place."""
+    if is_tensor(array) or is_tensor(keep):
+        return where(keep, array, full(array, (), 0))
+    array[~keep] = 0
+    return array
+
+
+def as_float32(array: Array) -> Array:
+    return array.float() if is_tensor(array) else array.astype(np.float32, copy=False)
+
+
+def as_int64(array: Array) -> Array:
+    return array.long() if is_tensor(array) else array.astype(np.int64, copy=False)
+
+
+def is_floating(array: Array) -> bool:
+    return array.is_floating_point() if is_tensor(array) else array.dtype.kind == "f"

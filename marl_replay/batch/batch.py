@@ -1,0 +1,243 @@
+"""The class that users hold."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import marl_replay.batch.derived  # noqa: F401  It adds the derived fields to FIELDS.
+from marl_replay.batch import assigning, joining, moving, parts, tensordict, vectors
+from marl_replay.batch.device import Device
+from marl_replay.batch.fields import FIELDS
+from marl_replay.batch.values import ByAgent, FieldValues
+from marl_replay.common import names_in_words
+from marl_replay.schema import Agent, Tree, map_tree
+
+_NEEDS_A_LOOK = frozenset([type(None), ByAgent, FieldValues])
+
+
+class _Size:
+    """`batch.size`. Unlike a property, it gives way to a user's own attribute of that name."""
+
+    def __get__(self, batch: "Batch | None", owner: type | None = None) -> Any:
+        return self if batch is None else next(iter(values_of(batch).shape), None)
+
+
+class Batch:
+    """Steps drawn from a store, as NumPy arrays or torch tensors. docs/semantics.md defines each field.
+
+    Leading axes are `[B]` or `[A, B]`, then `[time]` for sequences and episodes. A field that does not apply
+    is None. One whose shape or dtype differs between the agents is read through `batch[agent]`. A batch from a
+    sampler shares no memory with the store or another batch, and no field with another.
+
+    Fields can be assigned, and every method then sees the new value. There is no `len`, because NumPy would take
+    a batch for a sequence: `size` is `B`, or None for the `latest()` of one lane.
+
+    Example:
+        >>> batch = mr.JointSampler(store).all()
+        >>> batch.reward = batch.reward * 10
+        >>> batch.take([0, 2])["b"].reward.tolist()
+        [10.0, 30.0]
+    """
+
+    __slots__ = ("__dict__", "__weakref__", "_values")
+    __iter__ = None  # `batch[0]` is the agent named 0, not a first item.
+
+    size = _Size()
+
+    # For editors and type checkers. The loop below this class makes a property for each of `FIELDS`.
+    obs: Any
+    action: Any
+    reward: Any
+    next_obs: Any
+    terminated: Any
+    truncated: Any
+    discount: Any
+    action_mask: Any
+    next_action_mask: Any
+    prev_action: Any
+    next_prev_action: Any
+    state: Any
+    next_state: Any
+    extras: Any
+    index: Any
+    lane: Any
+    t: Any
+    window: Any
+    weight: Any
+    agent_index: Any
+    alive: Any
+    next_alive: Any
+    team_discount: Any
+    valid: Any
+    first: Any
+    team_first: Any
+    trajectory: Any
+    delayed_obs: Any
+    next_delayed_obs: Any
+    recent_actions: Any
+    next_recent_actions: Any
+    augmented_obs: Any
+    next_augmented_obs: Any
+    relabeled: Any
+
+    def __init__(self, values: FieldValues) -> None:
+        self._values = values
+
+    @property
+    def agents(self) -> list[Any]:
+        """The agents along the agent axis, or those that `agent_index` counts."""
+        return self._values.layout.agents
+
+    # Parts and wholes
+
+    def __getitem__(self, agents: Agent | list[Any]) -> "Batch":
+        """One agent's part, by name, without the agent axis. Of a pooled batch, that agent's draws.
+
+        A `list` of names gives copies of those agents' parts, in that order, with an agent axis. Windows stay as
+        they were drawn, and `team_discount` is 0 where none of them is `next_alive`.
+        """
+        if isinstance(agents, list):
+            return Batch(parts.of_agents(self._values, agents))
+        return Batch(parts.of_agent(self._values, agents))
+
+    def take(self, draws: Any) -> "Batch":
+        """A new batch with copies of these draws: integers, a slice, or a bool mask over `B`."""
+        return Batch(parts.take(self._values, draws))
+
+    def replace(self, **fields: Tree) -> "Batch":
+        """A new batch with these fields changed. It shares the other arrays with this one, which stays as it is.
+
+        With an agent axis, `obs={agent: x}` changes those agents' parts.
+
+        Raises:
+            ValueError: a value does not begin with the batch's axes.
+        """
+        changes = {name: _unwrapped(value) for name, value in fields.items()}
+        return self._with_attributes(assigning.replaced(self._values, changes), lambda value: value)
+
+    @staticmethod
+    def concatenate(batches: Iterable["Batch"]) -> "Batch":
+        """Batches of the same agents, joined along `B`.
+
+        Time axes are padded to the longest. Of `extras`, the names that all have are kept. A missing `weight` is 1.
+
+        Raises:
+            ValueError: the batches differ in anything else. The message names it.
+        """
+        return Batch(joining.concatenate([values_of(batch) for batch in batches]))
+
+    # Other forms
+
+    def vector(self, field: str = "obs") -> Any:
+        """A field of any space as float32 `[..., size]`, behind the batch's axes: the input of a plain network.
+
+        It is flattened as Gymnasium does, so discrete values are one-hot. The frames of a history follow each
+        other, oldest first. Absent agents and padding are zeros.
+        """
+        return _shown(f"vector({field!r})", vectors.vector(self._values, self._checked_field(field)))
+
+    def flat(self, field: str) -> Any:
+        """All agents' vectors of a joint batch's field side by side: float32 `[B, total]`, or `[B, time, total]`."""
+        layout = self._values.layout
+        if not (layout.joint and layout.agent_axis):
+            raise ValueError("flat joins the agents of one moment, so it needs a whole batch of a JointSampler.")
+        return vectors.flat(self._values, self._checked_field(field))
+
+    def _checked_field(self, name: str) -> str:
+        if name not in _VALUE_FIELDS or self._values[name] is None:
+            raise ValueError(f"This batch has no field {name!r} to flatten.")
+        return name
+
+    def to_dict(self) -> dict[str, Any]:
+        """The fields that apply, without `trajectory`, as a pytree. One that differs between agents is by agent."""
+        found = {name: self._values[name] for name in _VALUE_FIELDS}
+        return {name: map_tree(lambda leaf: leaf, value) for name, value in found.items() if value is not None}
+
+    def to_tensordict(self, groups: Mapping[str, Sequence[Agent]] | None = None) -> Any:
+        """A `TensorDict` of batch size `[B]`, or `[B, time]`, with the keys that TorchRL's losses read.
+
+        One agent's fields stand at the root. Several agents' stand under their group's name, with the agent axis
+        after the batch's. `groups` is by default TorchRL's: `adversary_0` and `adversary_1` form `adversary`.
+
+        With `n_step`, `steps_to_next_obs` has each window's length, to which TorchRL's TD(0) target raises its
+        gamma. It looks at the root, which can serve only one group. With several, give it the group's key.
+        """
+        return tensordict.to_tensordict(self._values, groups)
+
+    # Moving
+
+    def to(self, device: Any) -> "Batch":
+        """This batch as tensors on a torch device, moved in one transfer. It shares memory where torch would."""
+        target = Device(device)
+
+        def move(leaf: Any) -> Any:
+            if isinstance(leaf, Batch):
+                return leaf.to(device)
+            return target.move(leaf) if moving.can_be_tensor(leaf) else leaf
+
+        return self._with_attributes(moving.to_device(self._values, target), lambda value: map_tree(move, value))
+
+    def pin_memory(self) -> "Batch":
+        """This batch with its CPU tensors in pinned memory. A `DataLoader` with `pin_memory=True` calls it."""
+        values = self._values.with_leaves(moving.pinned)
+        return self._with_attributes(values, lambda value: map_tree(moving.pinned, value))
+
+    def _with_attributes(self, values: FieldValues, change: Callable[[Any], Any]) -> "Batch":
+        batch = Batch(values)
+        vars(batch).update({name: change(value) for name, value in vars(self).items()})
+        return batch
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle, (moving.packed(self._values),), vars(self) or None
+
+    def __repr__(self) -> str:
+        shown = []
+        for name in _VALUE_FIELDS:
+            value = self._values.stored.get(name)
+            if isinstance(value, ByAgent):
+                shown.append(f"{name}=<by agent>")
+            elif value is not None:
+                shown.append(f"{name}={map_tree(lambda leaf: list(getattr(leaf, 'shape', ())), value)}")
+        return f"Batch({', '.join(shown)})"
+
+
+def values_of(batch: Batch) -> FieldValues:
+    """The values behind a batch, with its layout and its hidden fields."""
+    if not isinstance(batch, Batch):
+        raise TypeError(f"An mr.Batch is needed, but this is a {type(batch).__name__}.")
+    return batch._values
+
+
+def _unpickle(values: FieldValues) -> Batch:
+    return Batch(moving.unpacked(values))
+
+
+def _unwrapped(value: Any) -> Tree:
+    return values_of(value) if isinstance(value, Batch) else value
+
+
+def _shown(name: str, value: Tree) -> Any:
+    """A value as the user gets it."""
+    if type(value) is ByAgent:
+        agents = names_in_words(value)
+        raise ValueError(f"{name} differs in shape or dtype between {agents}: read it as batch[agent].{name}.")
+    if not isinstance(value, FieldValues):
+        return value
+    batch = Batch(value)
+    value.attributes = batch.__dict__ = value.attributes if value.attributes is not None else {}
+    return batch
+
+
+def _field_property(name: str) -> property:
+    def read(batch: Batch) -> Any:
+        value = batch._values.stored.get(name)
+        return _shown(name, batch._values[name]) if type(value) in _NEEDS_A_LOOK else value
+
+    def write(batch: Batch, value: Any) -> None:
+        assigning.assign(batch._values, name, _unwrapped(value))
+
+    return property(read, write, lambda batch: write(batch, None))
+
+
+_VALUE_FIELDS = [name for name, field in FIELDS.items() if not field.is_hidden and name != "trajectory"]
+for _name in (*_VALUE_FIELDS, "trajectory"):
+    setattr(Batch, _name, _field_property(_name))

@@ -1,0 +1,149 @@
+"""Several batches as one: along the batch axis, or along a new agent axis."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from marl_replay.batch import arrays
+from marl_replay.batch.fields import FIELDS
+from marl_replay.batch.parts import lacks_axes, of_agents
+from marl_replay.batch.values import ByAgent, FieldValues, map_leaves, stack_agents
+from marl_replay.common import names_in_words
+from marl_replay.schema import Tree, map_tree
+
+_IF_MISSING = {"weight": np.float32(1), "relabeled": np.False_}
+
+
+def concatenate(batches: Sequence[FieldValues]) -> FieldValues:
+    """See `Batch.concatenate`."""
+    if not batches:
+        raise ValueError("concatenate needs at least one batch.")
+    first = batches[0]
+    batches = _with_equal_time([_ordered_like(first, batch) for batch in batches])
+    stores = {batch.layout.store for batch in batches}
+    layout = dataclasses.replace(
+        first.layout,
+        n_step=max(batch.layout.n_step for batch in batches),
+        store=first.layout.store if len(stores) == 1 else None,
+    )
+    # Stores may differ in their lanes, so `lane` cannot be derived from the joined `index`.
+    stored = dict.fromkeys([*(name for batch in batches for name in batch.stored), "lane"])
+    shape = (sum(batch.shape[0] for batch in batches), *batches[0].shape[1:])
+    joined = FieldValues(layout, shape, {name: _join_field(batches, name) for name in stored}, first.device)
+    for name in dict.fromkeys(name for batch in batches for name in batch.computed() if name not in stored):
+        if all(batch[name] is not None for batch in batches):
+            joined.remember(name, _join_field(batches, name))
+    return joined
+
+
+def join_agents(batches: Sequence[FieldValues]) -> FieldValues:
+    """Batches of one agent each, and of one size, as an independent batch."""
+    batches = _with_equal_time(batches)
+    members = [batch.layout.members[0] for batch in batches]
+    stored = {
+        name: stack_agents({member.name: batch[name] for member, batch in zip(members, batches, strict=True)})
+        for name in dict.fromkeys(name for batch in batches for name in batch.stored)
+    }
+    first = batches[0]
+    return FieldValues(first.layout.with_agent_axis(members), first.shape, stored, first.device)
+
+
+def _traits(batch: FieldValues) -> dict[str, object]:
+    """What batches must agree in."""
+    layout = batch.layout
+    kind = "joint" if layout.joint else "independent" if layout.agent_axis else "one agent a draw"
+    return {
+        "agents": set(layout.agents),
+        "kind": kind if layout.agent_axis or not layout.joint else "one agent's part of a joint batch",
+        "axes": ("no batch axis", "no time axis", "a time axis")[len(batch.shape)],
+        "device": repr(batch.device),
+        "history": layout.history,
+        "padding": layout.padding if (layout.history or 1) > 1 else None,
+    }
+
+
+def _ordered_like(first: FieldValues, batch: FieldValues) -> FieldValues:
+    """`batch`, with its agents in the order of `first`."""
+    if not batch.shape:
+        raise ValueError("The latest() of one lane has no batch axis to join along. Use latest(lane=None).")
+    for (name, wanted), found in zip(_traits(first).items(), _traits(batch).values(), strict=True):
+        if found != wanted:
+            raise ValueError(f"These batches differ in {name}, so they cannot be joined: {wanted} and {found}.")
+    layout = batch.layout
+    for member in first.layout.members if layout is not first.layout else ():
+        if member.signature() != layout.members[layout.positions[member.name]].signature():
+            raise ValueError(f"These batches differ in the spaces or the delay of {member.name!r}.")
+    if layout.agents == first.layout.agents:
+        return batch
+    if layout.agent_axis:
+        return of_agents(batch, first.layout.agents)
+    renumbered = batch.with_leaves(lambda leaf: leaf)
+    positions = np.array([first.layout.positions[agent] for agent in layout.agents])
+    renumbered["agent_index"] = arrays.like(positions, batch["agent_index"])[batch["agent_index"]]
+    return renumbered
+
+
+def _with_equal_time(batches: Sequence[FieldValues]) -> list[FieldValues]:
+    longest = max(batch.shape[-1] for batch in batches)
+    return [_padded(batch, longest) if batch.has_time and batch.shape[1] < longest else batch for batch in batches]
+
+
+def _padded(batch: FieldValues, time: int) -> FieldValues:
+    def of_field(name: str, value: Tree) -> Tree:
+        def of_leaf(leaf: Any) -> Any:
+            axes = batch.axes_of(name, leaf, is_part=isinstance(value, ByAgent))
+            return arrays.padded(leaf, 1 + axes.agent, time, FIELDS[name].padding) if axes and axes.time else leaf
+
+        return map_leaves(of_leaf, value)
+
+    return batch.mapped(of_field, lambda trajectory: _padded(trajectory, time + 1), shape=(batch.shape[0], time))
+
+
+def _join_field(batches: Sequence[FieldValues], name: str) -> Tree:
+    values = [batch[name] for batch in batches]
+    if all(isinstance(value, FieldValues) for value in values):
+        return concatenate(values)
+    if not any(isinstance(value, ByAgent) for value in values):
+        return _join_trees(batches, name, values, is_part=False)
+    parts = {}
+    for agent, position in batches[0].layout.positions.items():
+        own = [batch.part(name, value, position) for batch, value in zip(batches, values, strict=True)]
+        parts[agent] = _join_trees(batches, name, own, is_part=True)
+    return stack_agents(parts)
+
+
+def _join_trees(batches: Sequence[FieldValues], name: str, trees: list[Tree], is_part: bool) -> Tree:
+    if all(tree is None for tree in trees):
+        return None
+    if name in _IF_MISSING:
+        pairs = zip(batches, trees, strict=True)
+        trees = [np.full(b.leading_shape(name), _IF_MISSING[name]) if tree is None else tree for b, tree in pairs]
+    if name == "extras":
+        shared = [key for key in trees[0] or () if all(key in (tree or ()) for tree in trees)]
+        if not shared:
+            return None
+        trees = [{key: tree[key] for key in shared} for tree in trees]
+    if any(tree is None for tree in trees):
+        raise ValueError(f"Only some of these batches have {name}. Drop it with batch.replace({name}=None).")
+    structures = [map_tree(lambda _: "array", tree) for tree in trees]
+    if any(structure != structures[0] for structure in structures):
+        raise ValueError(f"These batches differ in the parts of {name}: {names_in_words(structures)}.")
+    return map_tree(lambda *leaves: _join_leaves(batches, name, leaves, is_part), *trees)
+
+
+def _join_leaves(batches: Sequence[FieldValues], name: str, leaves: Sequence[Any], is_part: bool) -> Any:
+    if not any(getattr(leaf, "shape", ()) for leaf in leaves) and all(leaf == leaves[0] for leaf in leaves):
+        return leaves[0]  # A number that holds for all draws.
+    forms = {}
+    for batch, leaf in zip(batches, leaves, strict=True):
+        axes = batch.axes_of(name, leaf, is_part=is_part)
+        if axes is None:
+            raise lacks_axes(batch, name, leaf if hasattr(leaf, "shape") else np.asarray(leaf))
+        dtype = str(leaf.dtype).removeprefix("torch.")
+        forms[axes.agent, tuple(leaf.shape[1 + axes.agent :]), dtype] = f"{dtype}{list(leaf.shape)}"
+    if len(forms) > 1:
+        raise ValueError(f"These batches differ in the shape or dtype of {name}: {' and '.join(forms.values())}.")
+    ((has_agent_axis, *_),) = forms
+    return arrays.concatenate(leaves, axis=int(has_agent_axis))

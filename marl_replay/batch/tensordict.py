@@ -1,0 +1,110 @@
+"""A batch in TorchRL's layout."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from marl_replay.batch.arrays import Array
+from marl_replay.batch.device import Device
+from marl_replay.batch.moving import to_device
+from marl_replay.batch.parts import of_agent
+from marl_replay.batch.values import FieldValues
+from marl_replay.common import names_in_words, require
+from marl_replay.schema import Agent, Tree
+
+_STEPS = "steps_to_next_obs"
+_WITH_NEXT = ("action_mask", "prev_action", "delayed_obs", "recent_actions", "augmented_obs")
+
+
+def to_tensordict(values: FieldValues, groups: Mapping[str, Sequence[Agent]] | None) -> Any:
+    """See `Batch.to_tensordict`."""
+    make = require("tensordict", "tensordict").TensorDict
+    layout = values.layout
+    if not layout.has_steps:
+        raise ValueError("to_tensordict needs a batch of steps, not latest() or a trajectory.")
+    values = to_device(values, values.device or Device("cpu"))
+    if not layout.agent_axis:
+        return make(_agent_fields(values, with_draws=True), batch_size=values.shape)
+
+    import torch
+
+    if layout.joint and layout.n_step > 1:  # An absent agent has the team's window too.
+        values["window"] = values["window"].amax(0).expand_as(values["window"])
+    whole = make(_team_fields(values) if layout.joint else {}, batch_size=values.shape)
+    groups = groups or _by_prefix(layout.agents)
+    for name, agents in groups.items():
+        parts = [_agent_fields(of_agent(values, agent), with_draws=not layout.joint) for agent in agents]
+        try:
+            stacked: Any = torch.stack([make(part, batch_size=values.shape) for part in parts], len(values.shape))
+        except RuntimeError as error:
+            raise ValueError(f"{names_in_words(agents)} differ in shape: put them in different groups=.") from error
+        whole["next", name] = stacked.pop("next")
+        whole[name] = stacked
+        if len(groups) == 1 and _STEPS in stacked:
+            whole[_STEPS] = stacked[_STEPS]
+    if layout.joint:
+        next_alive = values["next_alive"].bool()
+        is_over = ~(next_alive & ~values["truncated"].bool()).any(0) & values["alive"].bool().any(0)
+        terminated = is_over & ~next_alive.any(0)
+        whole["next"].update(_flags(terminated, is_over & ~terminated))
+    return whole
+
+
+def _by_prefix(agents: list[Any]) -> dict[str, list[Any]]:
+    groups: dict[str, list[Any]] = {}
+    for agent in agents:
+        name = re.sub(r"_\d+$", "", agent) if isinstance(agent, str) else "agents"
+        groups.setdefault(name, []).append(agent)
+    return groups
+
+
+def _with_string_keys(tree: Tree) -> Tree:
+    """A `TensorDict` has only string keys, so a Tuple's parts are "0", "1" and so on."""
+    if isinstance(tree, dict | tuple):
+        parts = tree.items() if isinstance(tree, dict) else enumerate(tree)
+        return {str(key): _with_string_keys(part) for key, part in parts}
+    return tree
+
+
+def _entries(values: FieldValues, **names: str) -> dict[str, Any]:
+    """For each key, the field of that name, if it applies."""
+    return {key: _with_string_keys(values[name]) for key, name in names.items() if values[name] is not None}
+
+
+def _flags(terminated: Array, truncated: Array) -> dict[str, Array]:
+    flags = {"terminated": terminated, "truncated": truncated, "done": terminated | truncated}
+    return {key: flag[..., None] for key, flag in flags.items()}
+
+
+def _draw_fields(values: FieldValues) -> dict[str, Any]:
+    """What a whole draw has, repeated along a sequence's time."""
+    fields = _entries(values, index="index", priority_weight="weight", relabeled="relabeled", agent_index="agent_index")
+    if not values.has_time:
+        return fields
+    repeated = {key: value[:, None].expand(values.shape) for key, value in fields.items()}
+    return {**_entries(values, valid="valid"), **repeated}
+
+
+def _agent_fields(values: FieldValues, with_draws: bool) -> dict[str, Any]:
+    """`with_draws` says that the draws and the state are this agent's, not a team's."""
+    now = _entries(values, observation="obs", action="action", extras="extras", mask="alive")
+    then = _entries(values, observation="next_obs", mask="next_alive")
+    then.update(reward=values["reward"][..., None], discount=values["discount"][..., None])
+    terminated = values["terminated"].bool()
+    if values["alive"] is not None:  # An agent that did not act must not bootstrap, whoever joins in its place.
+        terminated = terminated | ~values["alive"].bool()
+    then.update(_flags(terminated, values["truncated"].bool()))
+    for name in _WITH_NEXT + ("state",) * with_draws:
+        now.update(_entries(values, **{name: name}))
+        then.update(_entries(values, **{name: f"next_{name}"}))
+    if values["first"] is not None:
+        now["is_init"] = values["first"][..., None]
+    if with_draws:
+        now.update(_draw_fields(values))
+    if values.layout.n_step > 1:
+        now[_STEPS] = values["window"][..., None].long()
+    return {**now, "next": then}
+
+
+def _team_fields(values: FieldValues) -> dict[str, Any]:
+    return {**_draw_fields(values), **_entries(values, state="state"), "next": _entries(values, state="next_state")}

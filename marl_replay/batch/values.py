@@ -1,0 +1,201 @@
+"""The one place where a batch's values are kept. Every reader goes through it, so all see the same."""
+
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from marl_replay.batch import arrays
+from marl_replay.batch.device import Device
+from marl_replay.batch.fields import FIELDS, Field
+from marl_replay.batch.layout import BatchLayout
+from marl_replay.schema import Agent, Tree, leaves_of, map_tree
+
+
+class ByAgent(dict[Agent, Tree]):
+    """The value of a field that differs in shape or dtype between agents: each one's part, without an agent axis."""
+
+
+class AssignedByAgent(ByAgent):
+    """Parts that the user has assigned as a dict, and so may read back as one."""
+
+
+class Axes(NamedTuple):
+    """Which of the batch's axes an array begins with. `B` is not named: an array has it if the batch has."""
+
+    agent: bool
+    time: bool
+
+
+class _Derived(NamedTuple):
+    value: Tree
+    inputs: list[Any]
+    """The leaves that it was computed from."""
+
+
+class FieldValues:
+    """The values behind a `Batch`.
+
+    Attributes:
+        shape: `(B,)`, `(B, time)`, or `()` for the `latest()` of one lane. One place in it is a *cell*.
+        stored: the fields that were gathered or assigned. Derived ones are computed when first read.
+        device: None for NumPy arrays.
+    """
+
+    attributes: dict[str, Any] | None = None
+    """For a trajectory, which has no lasting `Batch` of its own: the user's attributes."""
+
+    def __init__(
+        self, layout: BatchLayout, shape: tuple[int, ...], stored: dict[str, Tree], device: Device | None
+    ) -> None:
+        self.layout = layout
+        self.shape = shape
+        self.stored = stored
+        self.device = device
+        self._derived: dict[str, _Derived] = {}
+
+    @property
+    def has_time(self) -> bool:
+        return len(self.shape) == 2
+
+    def __getitem__(self, name: str) -> Tree:
+        """A field's value, or None if it does not apply."""
+        if name in self.stored:
+            return self.stored[name]
+        field = FIELDS[name]
+        if field.compute is None or any(self[need] is None for need in field.needs):
+            return None
+        if not self._is_current(name):
+            self.remember(name, self._compute(field, field.compute))
+        return self._derived[name].value
+
+    def __setitem__(self, name: str, value: Tree) -> None:
+        self.stored[name] = value
+        for other in list(self._derived):
+            if name in (other, *FIELDS[other].needs, *FIELDS[other].may_use):
+                del self._derived[other]
+
+    # Derived fields
+
+    def _inputs(self, name: str) -> list[Any]:
+        field = FIELDS[name]
+        return leaves_of(tuple(self[need] for need in field.needs + field.may_use))
+
+    def _is_current(self, name: str) -> bool:
+        """It is not after `batch.obs[key] = x`, which changes a dict and so passes by `__setitem__`."""
+        if name not in self._derived:
+            return False
+        then = self._derived[name].inputs
+        now = self._inputs(name)
+        return len(then) == len(now) and all(map(operator.is_, then, now))
+
+    def remember(self, name: str, value: Tree) -> None:
+        """Keep a derived field's value, until something that it needs is assigned."""
+        self._derived[name] = _Derived(value, self._inputs(name))
+
+    def computed(self) -> dict[str, Tree]:
+        """The derived fields that have been read and are current. The user may have changed them in place."""
+        return {name: self._derived[name].value for name in list(self._derived) if self._is_current(name)}
+
+    def _compute(self, field: Field, compute: Callable[["FieldValues"], Tree]) -> Tree:
+        value = self.for_each_kind(compute, field.needs, field.uses_spaces)
+        device = self.device
+        if device is None or field.is_hidden:
+            return value
+        return map_leaves(lambda leaf: device.move(leaf) if isinstance(leaf, np.ndarray) else leaf, value)
+
+    def for_each_kind(self, compute: Callable[["FieldValues"], Tree], needs: Iterable[str], uses_spaces: bool) -> Tree:
+        """`compute(self)`, or agent by agent if they differ in what it `needs` or, where it matters, in spaces."""
+        inputs = {name: self[name] for name in needs}
+        differ = any(isinstance(value, ByAgent) for value in inputs.values())
+        if not self.layout.agent_axis or not (differ or (uses_spaces and not self.layout.members_are_alike)):
+            return compute(self)
+        parts = {}
+        for agent, position in self.layout.positions.items():
+            own = {name: self.part(name, value, position) for name, value in inputs.items()}
+            is_complete = all(own[name] is not None for name, value in inputs.items() if value is not None)
+            part = FieldValues(self.layout.of_agent(position), self.shape, own, self.device)
+            parts[agent] = compute(part) if is_complete else None
+        return stack_agents(parts)
+
+    # Axes
+
+    def leading_shape(self, name: str) -> tuple[int, ...]:
+        """The axes that a field's arrays begin with, as the sampler gives them."""
+        field = FIELDS[name]
+        has_agents = self.layout.agent_axis and not (field.of_team and self.layout.joint)
+        return (len(self.layout.members),) * has_agents + self.shape[: 1 if field.per_draw else 2]
+
+    def axes_of(self, name: str, leaf: object, *, is_part: bool = False) -> Axes | None:
+        """Told from its shape, since the user may have assigned it. None if it follows none of the batch's axes.
+
+        `is_part` says that the leaf is from a `ByAgent`.
+        """
+        field = FIELDS[name]
+        shape = tuple(getattr(leaf, "shape", ()))
+        agent_choices = (False, True) if field.of_team and self.layout.joint else (True, False)
+        for time in (True, False) if self.has_time and not field.per_draw else (False,):
+            for agent in agent_choices if self.layout.agent_axis and not is_part else (False,):
+                leading = (len(self.layout.members),) * agent + self.shape[: 1 + time]
+                if shape[: len(leading)] == leading:
+                    return Axes(agent, time)
+        return None
+
+    def part(self, name: str, value: Tree, position: int) -> Tree:
+        """A view of one agent's part of a field's value. What is the team's is passed on whole."""
+        if isinstance(value, ByAgent):
+            return map_tree(lambda leaf: leaf, value.get(self.layout.members[position].name))
+
+        def own(leaf: Any) -> Any:
+            axes = self.axes_of(name, leaf)
+            return leaf[position, ...] if axes and axes.agent else leaf
+
+        return map_tree(own, value)
+
+    # New values from these
+
+    def mapped(
+        self,
+        change: Callable[[str, Tree], Tree],
+        change_trajectory: Callable[["FieldValues"], "FieldValues"],
+        **traits: Any,
+    ) -> "FieldValues":
+        """New values, with `change(name, value)` of each field that has one. `traits` are new attributes."""
+
+        def changed(name: str, value: Tree) -> Tree:
+            if isinstance(value, FieldValues):
+                return change_trajectory(value)
+            return None if value is None else change(name, value)
+
+        new = FieldValues(self.layout, self.shape, {k: changed(k, v) for k, v in self.stored.items()}, self.device)
+        vars(new).update(traits)
+        for name, value in self.computed().items():
+            new.remember(name, changed(name, value))
+        return new
+
+    def with_leaves(self, change: Callable[[Any], Any], **traits: Any) -> "FieldValues":
+        """New values, with `change(leaf)` of each leaf that users can see. They share no dict with these."""
+        return self.mapped(
+            lambda name, value: value if FIELDS[name].is_hidden else map_leaves(change, value),
+            lambda trajectory: trajectory.with_leaves(change, **traits),
+            **traits,
+        )
+
+
+def map_leaves(change: Callable[[Any], Any], value: Tree) -> Tree:
+    """`map_tree`, but a `ByAgent` stays one."""
+    changed = map_tree(change, value)
+    return type(value)(changed) if isinstance(value, ByAgent) else changed
+
+
+def stack_agents(parts: Mapping[Agent, Tree]) -> Tree:
+    """The agents' parts along a new first axis, or a `ByAgent` if they differ in structure, shape or dtype."""
+    first, *others = [map_tree(_shape_and_dtype, part) for part in parts.values()]
+    if any(other != first for other in others):
+        return ByAgent(parts)
+    return map_tree(lambda *leaves: arrays.stack(leaves) if hasattr(leaves[0], "shape") else leaves[0], *parts.values())
+
+
+def _shape_and_dtype(leaf: Any) -> object:
+    return (tuple(leaf.shape), str(leaf.dtype).removeprefix("torch.")) if hasattr(leaf, "shape") else leaf

@@ -1,0 +1,110 @@
+"""Fields as float32 vectors, flattened as Gymnasium does it."""
+
+import math
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from marl_replay.batch import arrays
+from marl_replay.batch.arrays import Array
+from marl_replay.batch.fields import FIELDS
+from marl_replay.batch.parts import lacks_axes
+from marl_replay.batch.values import ByAgent, FieldValues
+from marl_replay.common import names_in_words
+from marl_replay.schema import Tree, leaves_of
+
+
+def flatten(space: spaces.Space | None, tree: Tree, lead: tuple[int, ...]) -> Array:
+    """Many values of a space at once, as a new float32 array `[*lead, size]`. Discrete values are one-hot.
+
+    A part that the user has changed, so that it is no longer of its space, is flattened as it is.
+    """
+    columns = [arrays.as_float32(column) for column in _columns(space, tree, lead)]
+    return arrays.concatenate(columns or [np.zeros((*lead, 0), np.float32)], axis=-1)
+
+
+def _columns(space: spaces.Space | None, tree: Tree, lead: tuple[int, ...]) -> list[Array]:
+    if isinstance(tree, dict | tuple):
+        parts = _by_key(tree)
+        known = _by_key(space.spaces) if isinstance(space, spaces.Dict | spaces.Tuple) else {}
+        keys = [key for key in {**known, **parts} if key in parts]
+        return [column for key in keys for column in _columns(known.get(key), parts[key], lead)]
+    values = tree.reshape(*lead, math.prod(tree.shape[len(lead) :]))
+    if not isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        return [values]
+    sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).tolist()
+    if values.shape[-1] != len(sizes) or (arrays.is_floating(values) and (values % 1 != 0).any()):
+        return [values]
+    values = arrays.as_int64(values)
+    choices = [
+        np.arange(start, start + size) for start, size in zip(np.ravel(space.start).tolist(), sizes, strict=True)
+    ]
+    return [values[..., i, None] == arrays.like(own, values) for i, own in enumerate(choices)]
+
+
+def _by_key(parts: Any) -> dict[Any, Any]:
+    return parts if isinstance(parts, dict) else dict(enumerate(parts))
+
+
+def vector(values: FieldValues, name: str) -> Array | ByAgent:
+    """Each cell's value of a field as one vector. Frames follow each other, and those that are padding are zeros."""
+    needs = [name] if values.layout.joint and FIELDS[name].of_team else [name, _age_field(name)]
+    if len(needs) == 1:
+        return _vector(values, name)
+    return values.for_each_kind(lambda part: _vector(part, name), needs, uses_spaces=True)
+
+
+def flat(values: FieldValues, name: str) -> Array:
+    """The vectors of all agents of a joint batch, side by side."""
+    if name.removeprefix("next_") == "state":
+        return vector(values, name)
+    if FIELDS[name].of_team:
+        raise ValueError(f"{name} is the team's, so it has no agents' parts to join.")
+    vectors = vector(values, name)
+    parts = vectors.values() if isinstance(vectors, ByAgent) else vectors
+    return arrays.concatenate([part for part in parts if part is not None], axis=-1)
+
+
+def _age_field(name: str) -> str:
+    return "_next_age" if "next_" in name else "_age"
+
+
+def _vector(values: FieldValues, name: str) -> Array:
+    tree = values[name]
+    lead = values.leading_shape(name)
+    for leaf in leaves_of(tree):
+        if tuple(getattr(leaf, "shape", [None])[: len(lead)]) != lead:
+            raise lacks_axes(values, name, leaf if hasattr(leaf, "shape") else np.asarray(leaf))
+    space, is_real = _space_and_real_values(values, name)
+    if is_real is None:
+        return flatten(space, tree, lead)
+    if any(tuple(leaf.shape[: is_real.ndim]) != is_real.shape for leaf in leaves_of(tree)):
+        is_real = values[_age_field(name)] >= 0  # The user's value has no axis of frames.
+    frames = arrays.zeroed(flatten(space, tree, tuple(is_real.shape)), keep=is_real)
+    return frames.reshape(*lead, math.prod(frames.shape[len(lead) :]))
+
+
+def _space_and_real_values(values: FieldValues, name: str) -> tuple[spaces.Space | None, Array | None]:
+    """The space of a field's values, if they have one, and a mask of those that are not padding."""
+    layout = values.layout
+    base = name.replace("next_", "")
+    if base == "state" and layout.joint:
+        return layout.state_space, None if values["valid"] is None else values["valid"] != 0
+    if base not in ("obs", "delayed_obs", "action", "recent_actions", "_prev_action", "state", "extras"):
+        return None, None
+    age = values[_age_field(name)]
+    if base in ("state", "extras"):
+        return layout.state_space if base == "state" else layout.extras_space, age >= 0
+    if not layout.members_are_alike:
+        raise ValueError(f"{names_in_words(layout.agents)} differ in their spaces: use batch[agent].vector({name!r}).")
+    member = layout.members[0]
+    if base == "recent_actions":
+        return member.action_space, age[..., None] + np.arange(-member.delay, 0) >= 0
+    if base in ("action", "_prev_action"):
+        return member.action_space, np.asarray(age >= (0 if base == "action" else 1))
+    if layout.history is None:
+        return member.observation_space, np.asarray(age >= 0)
+    newest = np.maximum(age - (member.delay if base == "delayed_obs" else 0), 0)
+    has_begun = newest[..., None] + np.arange(1 - layout.history, 1) >= 0
+    return member.observation_space, (age[..., None] >= 0) & (has_begun | (layout.padding == "repeat"))

@@ -1,0 +1,27 @@
+"""Checkpoints and stores on disk. See docs/format.md."""
+
+from marl_replay.files.atomic import atomic_write
+from marl_replay.files.disk import create_on_disk, reopen_on_disk
+from marl_replay.files.loading import load_checkpoint
+from marl_replay.files.manifest import CHECKPOINT, LIVE, SERVICE, read_manifest, saved_kind, write_manifest
+from marl_replay.files.saving import check_target, save_checkpoint
+from marl_replay.files.schema_json import name_from_json, name_to_json, space_from_json, space_to_json
+
+__all__ = [
+    "CHECKPOINT",
+    "LIVE",
+    "SERVICE",
+    "atomic_write",
+    "check_target",
+    "create_on_disk",
+    "load_checkpoint",
+    "name_from_json",
+    "name_to_json",
+    "read_manifest",
+    "reopen_on_disk",
+    "save_checkpoint",
+    "saved_kind",
+    "space_from_json",
+    "space_to_json",
+    "write_manifest",
+]

@@ -1,0 +1,93 @@
+"""The decorators that compile a function, and the name under which numba caches the result."""
+
+import functools
+import re
+import sys
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Generic, ParamSpec, TypeVar
+
+import numba
+from numba.extending import register_jitable
+
+from marl_replay.kernels.checks import CHECKED, checked
+from marl_replay.kernels.parameters import numba_type
+
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+# Kernels allocate nothing, so they go without numba's reference counting.
+_OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True, "boundscheck": CHECKED}
+_IMPORT = re.compile(r"^from (marl_replay\.[\w.]+) import (\([^)]*\)|.*)", re.MULTILINE)
+
+
+class Kernel(Generic[_Parameters, _Result]):
+    """A function that Python calls as `kernel.run(...)`. It is compiled on first use, for its annotations.
+
+    `run` takes its arguments by position and trusts their types, except in the checked mode.
+    """
+
+    def __init__(self, function: Callable[_Parameters, _Result], releases_gil: bool) -> None:
+        self._function = function
+        self._releases_gil = releases_gil
+
+    @functools.cached_property
+    def run(self) -> Callable[_Parameters, _Result]:
+        if numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
+            raise RuntimeError(
+                "marl-replay cannot run with NUMBA_DISABLE_JIT=1, because its kernels work on addresses. "
+                "Unset it. To look for a fault in a kernel, set MARL_REPLAY_CHECKED=1."
+            )
+        function = self._function
+        parameters = {name: kind for name, kind in function.__annotations__.items() if name != "return"}
+        # Numba renews a cached kernel only when its own file changes, though other files are compiled into it.
+        function.__qualname__ = f"{function.__name__}_{source_digest(function.__module__):08x}{'_checked' * CHECKED}"
+        try:
+            dispatcher = numba.njit(cache=True, nogil=self._releases_gil, **_OPTIONS)(function)
+        except RuntimeError:  # Neither the package nor the user's cache folder can be written.
+            dispatcher = numba.njit(nogil=self._releases_gil, **_OPTIONS)(function)
+        run = dispatcher.compile(tuple(map(numba_type, parameters.values())))
+        self._dispatcher = dispatcher  # It owns the machine code.
+        return checked(run, function.__name__, parameters) if CHECKED else run
+
+
+def kernel(function: Callable[_Parameters, _Result]) -> Kernel[_Parameters, _Result]:
+    """Compile a short function. It keeps the GIL, since winning that back would cost more than the call."""
+    return Kernel(function, releases_gil=False)
+
+
+def long_kernel(function: Callable[_Parameters, _Result]) -> Kernel[_Parameters, _Result]:
+    """Compile a function that may run long, and lets other threads run meanwhile."""
+    return Kernel(function, releases_gil=True)
+
+
+def helper(function: _Function) -> _Function:
+    """Compile a function into the kernels that call it. Python cannot call it."""
+    options = {**_OPTIONS, "forceinline": True, "no_cpython_wrapper": True}
+    compiled: Any = numba.njit(**options)(function)
+    return compiled
+
+
+def shared_helper(function: _Function) -> _Function:
+    """A helper that also stays an ordinary Python function."""
+    return register_jitable(forceinline=True, **_OPTIONS)(function)
+
+
+def source_digest(module: str) -> int:
+    """A checksum of a module's file, and of all the package's files that it imports, directly or not."""
+    modules = [module]
+    for name in modules:
+        modules += [imported for imported in _read_module(name)[1] if imported not in modules]
+    return zlib.crc32(repr([_read_module(name)[0] for name in modules]).encode())
+
+
+@functools.cache
+def _read_module(module: str) -> tuple[int, tuple[str, ...]]:
+    """The checksum of a module's file, and the package's modules that it imports."""
+    source = Path(str(sys.modules[module].__file__)).read_text("utf-8")
+    imported = []
+    for origin, names in _IMPORT.findall(source):
+        imported += [origin, *(f"{origin}.{name}" for name in re.findall(r"\w+", names))]
+    return zlib.crc32(source.encode()), tuple(dict.fromkeys(name for name in imported if name in sys.modules))

@@ -1,0 +1,46 @@
+"""Where CPython and NumPy keep the fields of an object and of an array, and a test that they really do."""
+
+import ctypes
+import functools
+
+import numpy as np
+
+# An object's type ends its header. An array's fields follow, in an order that is part of NumPy's ABI.
+_HEADER_SIZE = object.__basicsize__
+OBJECT = np.dtype({"names": ["type"], "formats": [np.int64], "offsets": [_HEADER_SIZE - 8]})
+ARRAY = np.dtype(
+    {
+        "names": ["data", "ndim", "shape", "dtype", "flags"],
+        "formats": [np.int64, np.int32, np.int64, np.int64, np.int32],
+        "offsets": [_HEADER_SIZE + offset for offset in (0, 8, 16, 40, 48)],
+    }
+)
+C_CONTIGUOUS = 1
+"""The bit of `flags`."""
+
+
+def read_record(address: int, dtype: np.dtype) -> np.void:
+    return np.frombuffer(ctypes.string_at(address, dtype.itemsize), dtype)[0]
+
+
+@functools.cache
+def offsets_are_right() -> bool:
+    """Whether `OBJECT` and `ARRAY` fit this interpreter and this NumPy. No kernel may use them otherwise."""
+    if ARRAY.itemsize > np.ndarray.__basicsize__:
+        return False
+    arrays: list[np.ndarray] = [np.zeros((2, 3), np.float32), np.zeros((4, 5, 6), np.int64)[:, ::2]]
+    if any(read_record(id(value), OBJECT)["type"] != id(type(value)) for value in (*arrays, {}, 1, 0.5)):
+        return False
+    return all(map(_describes, arrays))
+
+
+def _describes(array: np.ndarray) -> bool:
+    found = read_record(id(array), ARRAY)
+    wanted = {"data": array.ctypes.data, "ndim": array.ndim, "dtype": id(array.dtype)}
+    if any(found[name] != value for name, value in wanted.items()):
+        return False
+    if bool(found["flags"] & C_CONTIGUOUS) != array.flags.c_contiguous:
+        return False
+    # The fields on both sides of the shape's pointer are right, so it can be followed.
+    shape = (ctypes.c_int64 * array.ndim).from_address(int(found["shape"]))
+    return tuple(shape) == array.shape

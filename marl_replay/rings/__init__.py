@@ -1,0 +1,69 @@
+"""A store's rows and cursors, the writes that change them, and where their memory comes from."""
+
+from marl_replay.rings.backend import Backend, zeros
+from marl_replay.rings.copying import (
+    PIECE_NBYTES,
+    Snapshot,
+    as_bytes,
+    capture,
+    load_rows,
+    recount,
+    restore,
+    set_cursors,
+)
+from marl_replay.rings.index import agent_of, count_of, encode_index, lane_of
+from marl_replay.rings.pending import ADD, AMEND, BEGIN, CHAIN, CLEAR, END, PendingWrites, no_episode, pending_dtype
+from marl_replay.rings.rewriting import rewrite
+from marl_replay.rings.rings import Rings
+from marl_replay.rings.rows import (
+    CURSOR,
+    ROW,
+    WORDS_PER_CURSOR,
+    RingArrays,
+    Rows,
+    header_address,
+    header_at,
+    header_of,
+    position_of,
+    rows_between,
+)
+from marl_replay.rings.storage import ColumnStorage
+
+__all__ = [
+    "ADD",
+    "AMEND",
+    "BEGIN",
+    "CHAIN",
+    "CLEAR",
+    "CURSOR",
+    "END",
+    "PIECE_NBYTES",
+    "ROW",
+    "WORDS_PER_CURSOR",
+    "Backend",
+    "ColumnStorage",
+    "PendingWrites",
+    "RingArrays",
+    "Rings",
+    "Rows",
+    "Snapshot",
+    "agent_of",
+    "as_bytes",
+    "capture",
+    "count_of",
+    "encode_index",
+    "header_address",
+    "header_at",
+    "header_of",
+    "lane_of",
+    "load_rows",
+    "no_episode",
+    "pending_dtype",
+    "position_of",
+    "recount",
+    "restore",
+    "rewrite",
+    "rows_between",
+    "set_cursors",
+    "zeros",
+]

@@ -1,0 +1,222 @@
+"""The kernel that changes a store. One call checks some pending writes, and then applies all of them or none."""
+
+import numpy as np
+
+from marl_replay.kernels import (
+    address_of,
+    copy,
+    fence,
+    helper,
+    kernel,
+    load_number,
+    memcpy,
+    memset,
+    prefetch,
+    record_reader,
+    store_i32,
+    unsigned,
+)
+from marl_replay.rings.pending import BEGIN, CHAIN, CLEAR, END, PendingArrays, PendingWrites, no_episode
+from marl_replay.rings.rows import CURSOR, RingArrays
+from marl_replay.schema import (
+    ACTED_BEFORE,
+    EPISODE_NUMBER,
+    HEADER,
+    MAX_AGE,
+    OBSERVED,
+    SHARED,
+    WITH_OBSERVATION,
+    WITH_STEP,
+    check_action,
+    refusal,
+)
+
+# What `commit` refuses. It returns `(write * agents + agent) * _FAULTS + fault`, or 0.
+_NO_EPISODE = 1
+_NO_OBSERVATION = 2
+_BAD_REWARD = 3
+_BAD_ACTION = 4
+_FAULTS = 8
+
+_CURSOR_NBYTES = CURSOR.itemsize
+_HEADER_NBYTES = HEADER.itemsize
+_writable_header_at = record_reader(HEADER, writes=True)
+
+
+def explain(pending: PendingWrites, code: int) -> ValueError:
+    """The error for what `commit` has refused."""
+    schema = pending.schema
+    place, fault = divmod(code, _FAULTS)
+    write, number = divmod(place, len(schema.agents))
+    agent = schema.agents[number]
+    if fault == _NO_EPISODE:
+        return no_episode(pending.arrays.lane[write])
+    if fault == _NO_OBSERVATION:
+        return refusal(f"observation of {agent!r} is missing, though the agent is alive")
+    if fault == _BAD_REWARD:
+        return refusal(f"reward of {agent!r} is {pending.arrays.reward[write, number]}, not a finite float32")
+    try:
+        arrays = [target[write, ...] for target in pending.targets["action"][number]]
+        check_action(schema.specs["action"][number], arrays, agent)
+    except ValueError as error:
+        return error
+    return refusal(f"action of {agent!r} is outside its space")
+
+
+@helper
+def _find_fault(cursors: np.ndarray, pending: PendingArrays, write: int, turn_based: bool) -> int:
+    """`agent * _FAULTS + fault` for the first thing wrong with a step, or 0. `cursors` are the lane's."""
+    values = pending.address + write * pending.nbytes
+    limits = pending.limits
+    fault = _NO_EPISODE
+    for agent in range(len(cursors)):
+        if not cursors[agent].alive:
+            continue
+        fault = 0
+        if not pending.given[write, agent]:
+            if turn_based:
+                continue
+            return agent * _FAULTS + _NO_OBSERVATION
+        if not abs(np.float32(pending.reward[write, agent])) < np.inf:
+            return agent * _FAULTS + _BAD_REWARD
+        for element in range(limits.shape[1]):
+            limit = limits[agent, element]
+            if limit.code and not limit.low <= load_number(values + limit.offset, limit.code) <= limit.high:
+                return agent * _FAULTS + _BAD_ACTION
+    return fault
+
+
+@helper
+def _append_rows(rings: RingArrays, cursors: np.ndarray, pending: PendingArrays, write: int, turn_based: bool) -> None:
+    """Complete each agent's newest row as a step, if it acted, and give it a new row. `cursors` are the lane's."""
+    columns = rings.columns
+    ring_size = rings.ring_size
+    values = pending.address + write * pending.nbytes
+    operation = pending.operation[write]
+    stepping = operation <= CHAIN
+    lane = cursors[0]
+    lane.episodes += operation == BEGIN
+    steps_added = 0
+    steps_lost = 0
+    for agent in range(len(cursors)):
+        cursor = cursors[agent]
+        headers = columns[agent, 0].address
+        stride = columns[agent, 0].stride
+        head = cursor.head
+        start = cursor.start
+        place = head - cursor.origin
+        new = start + (place - ring_size if place >= ring_size else place)
+        newest = (new if new > start else new + ring_size) - 1
+
+        given = operation != END and pending.given[write, agent]
+        terminated = stepping and pending.terminated[write, agent]
+        ended = terminated or (stepping and pending.truncated[write, agent])
+        alive = cursor.alive != 0
+        acts = alive and stepping and given
+        has_acted = cursor.acted != 0 and operation != BEGIN
+        age = 0 if given and not ended else -1  # Of the new row. With -1 it stays empty.
+
+        header = _writable_header_at(headers + newest * stride)
+        if acts:
+            header.reward = pending.reward[write, agent]
+            header.is_step = True
+            header.terminated = terminated
+            header.truncated = ended and not terminated
+            has_acted = not (ended and operation == CHAIN)
+            alive = not ended
+            age = min(header.age + 1, MAX_AGE) if has_acted else 0
+            steps_added += 1
+        elif alive and not stepping:
+            if header.age > 0:
+                before = newest - 1 if newest > start else newest + ring_size - 1
+                _writable_header_at(headers + before * stride).truncated = True
+            alive = False
+        cursor.alive = alive or age == 0
+        cursor.acted = has_acted
+        if operation == END or (age < 0 and turn_based):
+            continue
+
+        if head - cursor.tail == ring_size:  # Withdraw the oldest row before overwriting it.
+            cursor.tail += 1
+            cursor.origin += ring_size * (cursor.tail - cursor.origin == ring_size)
+        address = headers + new * stride
+        header = _writable_header_at(address)
+        steps_lost += header.is_step
+        has_old_values = header.status & OBSERVED
+        for number in range(1, columns.shape[1]):
+            column = columns[agent, number]
+            role = column.role
+            nbytes = column.nbytes
+            source = values + column.pending_offset
+            target = column.address + new * column.stride
+            if role == WITH_STEP and acts:
+                copy(target + (newest - new) * column.stride, source, nbytes)
+            if (role == WITH_OBSERVATION and age >= 0) or (role == SHARED and agent == 0):
+                copy(target, source, nbytes)
+            elif role == EPISODE_NUMBER:
+                store_i32(target, lane.episodes)
+            elif has_old_values and role != SHARED:
+                memset(target, 0, 8) if nbytes == 8 else memset(target, 0, nbytes)
+        memset(address, 0, _HEADER_NBYTES)
+        header.age = max(age, 0)
+        header.status = (age >= 0) * OBSERVED + has_acted * ACTED_BEFORE
+        cursor.head = head + 1  # This publishes the row.
+        prefetch(address + stride)
+        prefetch(address + stride + 64)
+    lane.steps_held += steps_added - steps_lost if turn_based else min(steps_added, 1) - min(steps_lost, 1)
+    lane.steps_ever += steps_added if turn_based else min(steps_added, 1)
+
+
+@kernel
+def commit(rings: RingArrays, pending: PendingArrays, writes: int) -> int:
+    """Apply the first `writes` pending writes, each to a lane of its own.
+
+    A durable store first copies those lanes' cursors to its journal. A commit that the death of the process cuts
+    short can then be run again from its start.
+    """
+    settings = rings.settings[0]
+    turn_based = settings.turn_based != 0
+    agents = rings.cursors.shape[1]
+    for write in range(writes):
+        lane = unsigned(pending.lane[write])
+        cursors = rings.cursors[lane]
+        fault = _find_fault(cursors, pending, write, turn_based) if pending.operation[write] <= CHAIN else 0
+        if fault:
+            return write * agents * _FAULTS + fault
+        if settings.durable:
+            memcpy(address_of(rings.journal[lane]), address_of(cursors), agents * _CURSOR_NBYTES)
+    if settings.durable:
+        fence()
+        settings.writing = writes
+        fence()
+
+    for write in range(writes):
+        operation = pending.operation[write]
+        cursors = rings.cursors[unsigned(pending.lane[write])]
+        if operation <= END:
+            _append_rows(rings, cursors, pending, write, turn_based)
+            continue
+        # CLEAR and AMEND stand here, because as helpers they add a tenth to the first batch's compile time.
+        for agent in range(agents):
+            cursor = cursors[agent]
+            newest = cursor.head - 1
+            if operation == CLEAR:
+                headers = rings.columns[agent, 0]
+                for count in range(max(cursor.floor, cursor.tail), newest):
+                    position = cursor.start + (count - cursor.origin) % rings.ring_size
+                    _writable_header_at(headers.address + position * headers.stride).is_step = False
+                cursor.floor = max(newest, 0)
+                cursor.steps_held = 0
+            elif pending.given[write, agent]:
+                position = cursor.start + (newest - cursor.origin) % rings.ring_size
+                for column in rings.columns[agent]:
+                    if column.role == WITH_OBSERVATION:
+                        source = pending.address + write * pending.nbytes + column.pending_offset
+                        memcpy(column.address + position * column.stride, source, column.nbytes)
+
+    settings.version += 1
+    if settings.durable:
+        fence()
+        settings.writing = 0
+        fence()
+    return 0

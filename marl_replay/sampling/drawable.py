@@ -1,0 +1,259 @@
+"""Which steps may be drawn. A sampler keeps this knowledge itself, so that `add` knows nothing of samplers.
+
+A step may be drawn if
+- it is a step: the agent (of a team: any agent) acted on the row, and the next row is written;
+- `clear()` has not dropped it;
+- the rows that its history, delay and previous action need are still held.
+
+The last two rule out only a ring's oldest steps, so one number per ring, `low`, says where the drawable ones begin.
+"""
+
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import numpy as np
+
+from marl_replay.common import names_in_words
+from marl_replay.errors import NotEnoughData
+from marl_replay.kernels import ArrayOf, kernel, load_u8, prefetch, store_u8, unsigned
+from marl_replay.rings import (
+    RingArrays,
+    Rings,
+    agent_of,
+    count_of,
+    encode_index,
+    header_address,
+    header_of,
+    lane_of,
+    zeros,
+)
+from marl_replay.sampling.picks import PICK, Picks
+from marl_replay.sampling.spans import (
+    RING_STEPS,
+    SPAN,
+    DrawableArrays,
+    bit_address,
+    is_drawable,
+    opens_episode,
+    span_of,
+)
+
+ANY_POOL = -1
+_NO_ROOM = -1
+
+
+class DrawableSteps:
+    """The drawable steps of some teams, which are split evenly into pools. An agent alone is a team of one.
+
+    It describes the store as of the last `refresh`. Hold the store's lock from there until the picks are gathered.
+
+    Args:
+        lookback: for each agent of the store, how many rows before a step its fields reach.
+        joint: an episode is the team's, from its first step to its last, instead of a single life.
+        n_step: the `limit` of the picks.
+    """
+
+    def __init__(
+        self, rings: Rings, teams: Sequence[Sequence[int]], pools: int, lookback: np.ndarray, joint: bool, n_step: int
+    ) -> None:
+        self.rings = rings
+        self.pools = pools
+        schema = rings.schema
+        members = np.array(teams, np.int64)
+        by_ring = np.zeros(len(teams) * schema.lanes, RING_STEPS)
+        by_ring["agent"] = members[:, 0].repeat(schema.lanes)
+        by_ring["lane"] = np.tile(np.arange(schema.lanes), len(teams))
+        first_ring = np.full(len(schema.agents), -1, np.int64)
+        first_ring[members[:, 0]] = np.arange(len(teams)) * schema.lanes
+        self.arrays = DrawableArrays(
+            by_ring=by_ring,
+            spans=np.zeros((len(by_ring), 4), SPAN),
+            bits=zeros((len(by_ring), 1 << (schema.ring_size // 8).bit_length()), np.uint8, len(by_ring)),
+            teams=members,
+            first_ring=first_ring,
+            lookback=lookback,
+            lanes=schema.lanes,
+            rings_per_pool=len(by_ring) // pools,
+            joint=joint,
+            n_step=n_step,
+        )
+        self.least = 0
+        """The number of drawable steps in the poorest pool."""
+        self.version = -1
+
+    def twin(self) -> "DrawableSteps":
+        """Another for the same steps, which is refreshed apart from this one."""
+        own = self.arrays
+        return DrawableSteps(self.rings, own.teams.tolist(), self.pools, own.lookback, own.joint, own.n_step)
+
+    def refresh(self) -> None:
+        """Catch up with the store."""
+        version = self.rings.version[0]
+        if version == self.version:
+            return
+        while (least := _catch_up.run(self.rings.arrays, self.arrays)) == _NO_ROOM:
+            # With the spans twice in a row, each number finds its own before and after the growth.
+            self.arrays = self.arrays.replaced(spans=np.tile(self.arrays.spans, (1, 2)))
+        self.least = least
+        self.version = version
+
+    def require_steps(self) -> None:
+        """Refresh, and raise `NotEnoughData` if a pool is empty."""
+        self.refresh()
+        if not self.least:
+            self.require(self.totals("steps_up_to"), "step that can be drawn")
+
+    def require(self, totals: np.ndarray, what: str) -> None:
+        if not totals.all():
+            empty = self.arrays.teams.reshape(self.pools, -1)[totals == 0].ravel()
+            agents = names_in_words(self.rings.schema.agents[agent] for agent in empty)
+            raise NotEnoughData(f"The store has no {what} for {agents} yet.")
+
+    def totals(self, name: str) -> np.ndarray:
+        """For each pool, the last of one of the running totals."""
+        return self.arrays.by_ring[name].reshape(self.pools, -1)[:, -1]
+
+    def spans(self) -> tuple[np.ndarray, np.ndarray]:
+        """A pick of each span's first step, and the span's length: by agent, then lane, oldest first."""
+        by_ring = self.arrays.by_ring
+        ring, number = ranges(by_ring["first_span"], by_ring["end_span"])
+        spans = self.arrays.spans[ring, number % self.arrays.spans.shape[1]]
+        firsts = np.empty(len(spans), PICK)
+        firsts["agent"] = by_ring["agent"][ring]
+        firsts["lane"] = by_ring["lane"][ring]
+        firsts["count"] = spans["start"]
+        firsts["limit"] = self.arrays.n_step
+        return firsts, spans["stop"] - spans["start"]
+
+    def every_step(self) -> Picks:
+        """`[1, steps]`, in the order of `spans`."""
+        firsts, lengths = self.spans()
+        picks = firsts.repeat(lengths)
+        picks["count"] = ranges(firsts["count"], firsts["count"] + lengths)[1]
+        return picks[None]
+
+    def index_of(self, picks: np.ndarray) -> np.ndarray:
+        schema = self.rings.schema
+        return encode_index(picks["agent"], picks["lane"], picks["count"], len(schema.agents), schema.lanes)
+
+    def look_up(self, index: np.ndarray, first_pool: int = 0) -> tuple[Picks, bool]:
+        """The picks of any int64 values `[rows, n]`, and whether all were found.
+
+        Row `r` is looked for in the pool `first_pool + r`, or with `ANY_POOL` in all. What is no drawable step there
+        gets the count -1.
+        """
+        picks = np.empty(index.shape, PICK)
+        return picks, _look_up.run(self.arrays, index, first_pool, picks)
+
+    def pool_of(self, index: np.ndarray) -> np.ndarray:
+        """The pool that each index would belong to, drawable or not. It is -1 where there is none."""
+        own = self.arrays
+        pools = own.first_ring[agent_of(index, len(own.first_ring), own.lanes)] // own.rings_per_pool
+        return np.where(index < 0, -1, pools)
+
+
+def ranges(starts: np.ndarray, stops: np.ndarray) -> tuple[Any, Any]:
+    """All `range(starts[i], stops[i])` end to end: for each entry its `i`, and its value."""
+    sizes = stops - starts
+    which = np.arange(len(sizes)).repeat(sizes)
+    return which, np.arange(len(which)) + (stops - sizes.cumsum())[which]
+
+
+@kernel
+def _look_up(
+    drawable: DrawableArrays, index: Annotated[np.ndarray, ArrayOf(np.int64, 2)], first_pool: int, picks: Picks
+) -> bool:
+    agents = unsigned(len(drawable.first_ring))
+    lanes = unsigned(drawable.lanes)
+    all_found = True
+    for row in range(len(index)):
+        low = 0 if first_pool == ANY_POOL else (first_pool + row) * drawable.rings_per_pool
+        high = len(drawable.by_ring) if first_pool == ANY_POOL else low + drawable.rings_per_pool
+        for i in range(index.shape[1]):
+            value = index[row, i]
+            pick = picks[row, i]
+            pick.agent = agent_of(unsigned(value), agents, lanes)
+            pick.lane = lane_of(unsigned(value), lanes)
+            pick.count = count_of(unsigned(value), agents, lanes)
+            pick.limit = drawable.n_step
+            first_ring = drawable.first_ring[pick.agent]
+            if (
+                value < 0
+                or not low <= first_ring < high
+                or not is_drawable(drawable, first_ring + pick.lane, pick.count)
+            ):
+                pick.count = -1
+                all_found = False
+    return all_found
+
+
+@kernel
+def _catch_up(rings: RingArrays, drawable: DrawableArrays) -> int:
+    """Returns the steps of the poorest pool. After `_NO_ROOM` for another span, it can be run again."""
+    teams = drawable.teams
+    least = 1 << 62
+    for ring in range(len(drawable.by_ring)):
+        own = drawable.by_ring[ring]
+        team = ring // drawable.lanes
+        lane = own.lane
+        cursor = rings.cursors[lane, own.agent]
+        high = max(cursor.head - 1, 0)
+        oldest = max(cursor.tail, cursor.floor)
+
+        # Pass the steps whose past has been overwritten.
+        low = oldest
+        for member in range(teams.shape[1]):
+            agent = teams[team, member]
+            count = oldest
+            while count < min(high, cursor.tail + drawable.lookback[agent]):
+                header = header_of(rings, lane, agent, count)
+                if not header.is_step or header.age <= count - cursor.tail:
+                    break
+                count += 1
+            low = max(low, count)
+        own.low = low
+
+        # Drop the spans that are gone, and shorten the oldest that is left.
+        while own.first_span < own.end_span and span_of(drawable, ring, own.first_span).stop <= low:
+            own.first_span += 1
+        first = span_of(drawable, ring, own.first_span)
+        if own.first_span < own.end_span and first.start < low:
+            first.before += low - first.start
+            first.start = low
+
+        # Enter the new rows.
+        for count in range(max(own.high, low), high):
+            prefetch(header_address(rings, lane, own.agent, count + 16))
+            acted = False
+            for member in range(teams.shape[1]):
+                acted = header_of(rings, lane, teams[team, member], count).is_step
+                if acted:
+                    break
+            byte = bit_address(drawable, ring, count)
+            store_u8(byte, load_u8(byte) & ~(1 << (count & 7)) | acted << (count & 7))
+            if not acted:
+                continue
+            opens = opens_episode(rings, drawable, team, lane, count)
+            last = span_of(drawable, ring, own.end_span - 1)
+            if opens or own.first_span == own.end_span or last.stop != count:
+                if own.end_span - own.first_span == drawable.spans.shape[1]:
+                    own.high = count
+                    return _NO_ROOM
+                last = span_of(drawable, ring, own.end_span)
+                own.end_span += 1
+                own.episodes += opens
+                last.start = count
+                last.before = own.steps
+                last.episode = own.episodes
+            last.stop = count + 1
+            own.steps += 1
+        own.high = high
+
+        own.rows_up_to = high - low
+        own.steps_up_to = own.steps - first.before if own.first_span < own.end_span else 0
+        if ring % drawable.rings_per_pool:
+            own.rows_up_to += drawable.by_ring[ring - 1].rows_up_to
+            own.steps_up_to += drawable.by_ring[ring - 1].steps_up_to
+        if (ring + 1) % drawable.rings_per_pool == 0:
+            least = min(least, own.steps_up_to)
+    return least

@@ -1,0 +1,111 @@
+"""From picks to a batch: expand them into windows, relabel their goals, and gather. The store's lock must be held."""
+
+import functools
+
+import numpy as np
+
+from marl_replay.batch import Batch, BatchLayout, Device
+from marl_replay.sampling import windows
+from marl_replay.sampling.drawable import DrawableSteps
+from marl_replay.sampling.gather import BatchOutputs, GatherPlan, Request
+from marl_replay.sampling.hindsight import Relabeller, Relabelling
+from marl_replay.sampling.options import Options
+from marl_replay.sampling.picks import Picks
+from marl_replay.sampling.randomness import RandomStream
+
+_NO_GOALS = np.empty((0, 0), np.int64)
+_MOST_PLANS = 256
+
+
+class Fetcher:
+    """`is_listed` says that the sampler has no agent axis, but was given a list of agents."""
+
+    def __init__(
+        self, drawable: DrawableSteps, random: RandomStream, layout: BatchLayout, options: Options, is_listed: bool
+    ) -> None:
+        self._rings = drawable.rings
+        self._drawable = drawable
+        self._layout = layout
+        self._options = options
+        self._is_listed = is_listed
+        self._device = None if options["device"] is None else Device(options["device"])
+        hindsight = options["hindsight"]
+        self._relabeller = hindsight and Relabeller(drawable, random, hindsight, options["gamma"])
+        self._stops_teams = layout.joint and layout.n_step > 1
+        self._schema = self._rings.schema
+        self._outputs: dict[Request, BatchOutputs] = {}
+        self._plans: dict[tuple[object, ...], GatherPlan] = {}
+        self._plan((1,), True, False, False)  # Agents that cannot be pooled are refused now.
+
+    def steps(self, picks: Picks, weights: np.ndarray | None, relabel: bool = True) -> Batch:
+        return self._gather(picks, picks, picks.shape[1:], weights, relabel)
+
+    def sequences(
+        self, picks: Picks, weights: np.ndarray | None, burn_in: int, length: int | None, relabel: bool = True
+    ) -> Batch:
+        """Without a `length`, they go on to their episodes' ends."""
+        cells, time = windows.sequence_cells(self._drawable, picks, burn_in, length)
+        return self._gather(picks, cells, (picks.shape[1], time), weights, relabel)
+
+    def latest(self, lane: int | None) -> Batch:
+        lanes = self._schema.lanes if lane is None else 1
+        picks = windows.newest_rows(self._drawable, lane or 0, lanes)
+        plan = self._plan((lanes,) if lane is None else (), False, False, False)
+        return Batch(plan.gather(picks, picks, _NO_GOALS, None))
+
+    def _gather(
+        self, picks: Picks, cells: Picks, shape: tuple[int, ...], weights: np.ndarray | None, relabel: bool
+    ) -> Batch:
+        if self._stops_teams:
+            windows.stop_where_team_changes.run(self._rings.arrays, self._drawable.arrays, cells)
+        relabelling = self._relabeller.prepare(picks, cells) if relabel and self._relabeller else None
+        plan = self._plan(shape, True, relabelling is not None, weights is not None)
+        finish = None
+        if relabelling or weights is not None or self._is_listed or cells is not picks:
+            finish = functools.partial(self._finish, picks, cells, shape[-1], weights, relabelling)
+        return Batch(plan.gather(picks, cells, relabelling.goals if relabelling else _NO_GOALS, finish))
+
+    def _finish(
+        self,
+        picks: Picks,
+        cells: Picks,
+        time: int,
+        weights: np.ndarray | None,
+        relabelling: Relabelling | None,
+        fields: dict[str, np.ndarray],
+    ) -> None:
+        """Fill in the fields that do not come from the store's rows as they are."""
+        drawable = self._drawable.arrays
+        if weights is not None:
+            fields["weight"][...] = weights
+        if "agent_index" in fields:
+            fields["agent_index"][:] = drawable.first_ring[picks["agent"][0]] // drawable.lanes
+        if "_steps" in fields:
+            windows.name_cells.run(self._rings.arrays, picks, cells, time, fields["_steps"].ravel())
+        if "team_first" in fields:
+            windows.mark_episode_starts.run(self._rings.arrays, drawable, cells, fields["team_first"].ravel())
+        if relabelling and self._relabeller:
+            self._relabeller.correct(relabelling, fields)
+
+    def _plan(self, shape: tuple[int, ...], has_steps: bool, relabels: bool, weighted: bool) -> GatherPlan:
+        if self._schema is not self._rings.schema:  # The first begin has added masks.
+            self._outputs.clear()
+            self._plans.clear()
+            self._schema = self._rings.schema
+        key = (shape, has_steps, relabels, weighted)
+        plan = self._plans.get(key)
+        if plan is None:
+            if len(self._plans) >= _MOST_PLANS:
+                self._plans.clear()
+            outputs = self._outputs_for(Request(has_steps, len(shape) == 2, relabels, weighted))
+            plan = self._plans[key] = GatherPlan(outputs, shape, self._device)
+        return plan
+
+    def _outputs_for(self, request: Request) -> BatchOutputs:
+        if request not in self._outputs:
+            layout = self._layout if request.has_steps else self._layout.without_steps
+            if self._is_listed and not request.has_steps:  # All the listed agents act at once.
+                layout = layout.with_agent_axis(layout.members)
+            with_agent_index = self._is_listed and request.has_steps
+            self._outputs[request] = BatchOutputs(self._rings, layout, self._options, request, with_agent_index)
+        return self._outputs[request]

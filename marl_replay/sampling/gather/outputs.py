@@ -1,0 +1,219 @@
+"""From a sampler's options to the arrays of a batch, and to the copies that fill them, for any batch size."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from marl_replay.batch import FIELDS, BatchLayout
+from marl_replay.common import names_in_words
+from marl_replay.kernels import number_code
+from marl_replay.rings import Rings
+from marl_replay.sampling.gather import kernel
+from marl_replay.sampling.options import Options
+from marl_replay.schema import LARGE, MASK, Column, SpaceSpec, Table, partition
+
+
+class Request(NamedTuple):
+    """What a call asks for, beyond the sampler's options."""
+
+    has_steps: bool = True
+    has_time: bool = False
+    relabels: bool = False
+    weighted: bool = False
+
+
+class Output(NamedTuple):
+    """One array of the block. Its axes are `agents`, then the batch's, then `shape`."""
+
+    agents: tuple[int, ...]
+    """The size of its agent axis, if it has one."""
+    per_draw: bool
+    dtype: np.dtype
+    shape: tuple[int, ...]
+
+
+class Part(NamedTuple):
+    """A field for the positions of the agent axis among which it is alike: one output per leaf of `spec`."""
+
+    positions: tuple[int, ...]
+    outputs: list[int]
+    spec: SpaceSpec | None
+
+
+@dataclass(frozen=True)
+class Indirect:
+    """A large leaf. The kernel writes only where each frame is: its address, or its key if it is compressed."""
+
+    field: str
+    leaf: int
+    positions: tuple[int, ...]
+    tables: list[Table]
+    """Each position's."""
+    places: int
+    """The output with the addresses or keys."""
+    values: int
+    """The output to fill."""
+
+
+class BatchOutputs:
+    """The outputs of one kind of batch.
+
+    Attributes:
+        fields: each field's parts.
+        copies: `[agents of the store, copies]` of `COPY`, still without targets.
+        targets: for each copy, the output that it fills, and the agent's position in that output.
+    """
+
+    def __init__(
+        self, rings: Rings, layout: BatchLayout, options: Options, request: Request, with_agent_index: bool
+    ) -> None:
+        self.rings = rings
+        self.schema = rings.schema
+        self.layout = layout
+        self.options = options
+        self.request = request
+        self.agents = [self.schema.numbers[agent] for agent in layout.agents]
+        self.positions = tuple(range(len(self.agents) if layout.agent_axis else 1))
+        self.outputs: list[Output] = []
+        self.fields: dict[str, list[Part]] = {}
+        self.indirect: list[Indirect] = []
+        self._copies: dict[int, list[tuple[np.ndarray, int, int]]] = {agent: [] for agent in self.agents}
+        if layout.pooled and not layout.members_are_alike and (options["delay"] is not None or options["prev_action"]):
+            names = names_in_words(layout.agents)
+            raise ValueError(f"Pooling {names} with delay or prev_action needs equal spaces and delays.")
+        self._add_scalars(with_agent_index)
+        self._add_copied_fields()
+
+        shape = (len(self.schema.agents), max(map(len, self._copies.values())))
+        self.copies = np.zeros(shape, kernel.COPY)
+        self.targets = np.zeros((*shape, 2), np.int64)
+        for agent, copies in self._copies.items():
+            for number, (copy, *target) in enumerate(copies):
+                self.copies[agent, number] = copy
+                self.targets[agent, number] = target
+
+    def _add_output(self, field: str, positions: Sequence[int], dtype: Any, shape: tuple[int, ...] = ()) -> int:
+        has_agents = self.layout.agent_axis and not (self.layout.joint and FIELDS[field].of_team)
+        self.outputs.append(Output((len(positions),) * has_agents, FIELDS[field].per_draw, np.dtype(dtype), shape))
+        return len(self.outputs) - 1
+
+    def _add_scalars(self, with_agent_index: bool) -> None:
+        request = self.request
+        joint = self.layout.joint
+        scalars = {
+            "index": (np.int64, request.has_steps),
+            "reward": (np.float32, request.has_steps),
+            "discount": (np.float32, request.has_steps),
+            "terminated": (bool, request.has_steps),
+            "truncated": (bool, request.has_steps),
+            "alive": (bool, joint or not request.has_steps),
+            "next_alive": (bool, joint and request.has_steps),
+            "team_discount": (np.float32, joint and request.has_steps),
+            "valid": (bool, request.has_time),
+            "team_first": (bool, joint and request.has_time),
+            "weight": (np.float32, request.weighted),
+            "relabeled": (bool, request.relabels),
+            "agent_index": (np.int64, with_agent_index),
+            "_age": (np.int32, True),
+            "_next_age": (np.int32, request.has_steps and (joint or request.relabels or self.layout.n_step > 1)),
+            "_steps": (np.int64, request.has_time),
+        }
+        for name, (dtype, wanted) in scalars.items():
+            if wanted:
+                self.fields[name] = [Part(self.positions, [self._add_output(name, self.positions, dtype)], None)]
+
+    def _add_copied_fields(self) -> None:
+        layout = self.layout
+        history = [layout.history] * len(self.agents)
+        delays = [member.delay for member in layout.members]
+        ones = [1] * len(self.agents)
+        for prefix in ("", "next_") if self.request.has_steps else ("",):
+            self._add_field(f"{prefix}obs", "obs", kernel.OBSERVATIONS, frames=history)
+            self._add_field(f"{prefix}action_mask", "mask", kernel.MASK)
+            self._add_field(f"{prefix}state", "state", kernel.TEAM_ROW if layout.joint else kernel.ONE_ROW)
+            if self.options["prev_action"]:
+                self._add_field(f"_{prefix}prev_action", "action", kernel.ACTIONS, lags=ones)
+            if self.options["delay"] is not None:
+                self._add_field(f"{prefix}delayed_obs", "obs", kernel.OBSERVATIONS, frames=history, lags=delays)
+                self._add_field(f"{prefix}recent_actions", "action", kernel.ACTIONS, frames=delays, lags=ones)
+        if self.request.has_steps:
+            self._add_field("action", "action", kernel.ONE_ROW)
+            self._add_field("extras", "extras", kernel.ONE_ROW)
+
+    def _source(self, agent: int, kind: str) -> tuple[SpaceSpec | None, list[Column]]:
+        """A field's spec and columns. A mask inside the observation is read from there."""
+        if kind == "mask" and (space := self.schema.mask_in_obs(agent)) is not None:
+            return SpaceSpec(space), self.schema.columns_of(agent, "obs", MASK)
+        return self.schema.specs[kind][agent], self.schema.columns_of(agent, kind)
+
+    def _add_field(
+        self, name: str, kind: str, mode: int, frames: Sequence[int | None] = (), lags: Sequence[int] = ()
+    ) -> None:
+        """`frames` and `lags` have an entry for each agent. A field without frames has no axis for them."""
+        agents = self.agents[:1] if mode == kernel.TEAM_ROW else self.agents
+        frames = frames or [None] * len(agents)
+        specs, columns = zip(*(self._source(agent, kind) for agent in agents), strict=True)
+        if not any(specs):
+            return
+        # Agents of different groups may agree in this one field.
+        kinds = partition((_form(spec, mode), count) for spec, count in zip(specs, frames, strict=True))
+        if self.layout.pooled and len(kinds) > 1:
+            raise ValueError(f"{names_in_words(self.layout.agents)} cannot be pooled: their {name} differs in shape.")
+        self.fields[name] = []
+        for members in kinds:
+            spec = specs[members[0]]
+            count = frames[members[0]]
+            part = Part(members if self.layout.agent_axis else (0,), [], spec)
+            self.fields[name].append(part)
+            for number, leaf in enumerate(spec.leaves if spec else ()):
+                frames_axis = () if count is None else (count,)
+                dtype = bool if mode == kernel.MASK else leaf.dtype
+                output = self._add_output(name, part.positions, dtype, frames_axis + leaf.shape)
+                part.outputs.append(output)
+                own = [columns[member][number] for member in members]
+                if _is_large(own[0], mode):
+                    places = self._add_output(name, part.positions, np.int64, frames_axis)
+                    self.indirect.append(Indirect(name, number, part.positions, [c.table for c in own], places, output))
+                    output = places
+                for position, (member, column) in enumerate(zip(members, own, strict=True)):
+                    copy = self._copy(agents[member], column, mode, count, lags[member] if lags else 0)
+                    copy["at_next"] = "next_" in name
+                    self._copies[agents[member]].append((copy, output, position if self.layout.agent_axis else 0))
+
+    def _copy(self, agent: int, column: Column, mode: int, frames: int | None, lag: int) -> np.ndarray:
+        stored = self.rings.arrays.columns[agent]
+        copy = np.zeros((), kernel.COPY)
+        copy["mode"] = mode
+        copy["source"] = stored[column.number]["address"]
+        copy["stride"] = stored[column.number]["stride"]
+        copy["nbytes"] = stored[column.number]["nbytes"]
+        copy["frames"] = 1 if frames is None else frames
+        copy["lag"] = lag
+        if self.request.relabels and mode == kernel.OBSERVATIONS and column.leaf.path[:1] == ("desired_goal",):
+            achieved = self.schema.columns_of(agent, "obs", "achieved_goal")
+            (twin,) = (other for other in achieved if other.leaf.path[1:] == column.leaf.path[1:])
+            copy["goal_source"] = stored[twin.number]["address"]
+            copy["goal_stride"] = stored[twin.number]["stride"]
+        elif mode == kernel.OBSERVATIONS and frames in (None, 1) and not lag:
+            copy["mode"] = kernel.ONE_ROW
+        elif mode == kernel.MASK:
+            copy["nbytes"] = math.prod(column.leaf.shape)
+            copy["code"] = number_code(column.leaf.dtype)
+        if _is_large(column, mode) and not column.table.compressed:
+            copy["deferred"] = True
+            copy["nbytes"] = np.dtype(np.int64).itemsize
+        return copy
+
+
+def _form(spec: SpaceSpec | None, mode: int) -> object:
+    """Equal for fields that come out alike. Masks of any dtype come out as bool."""
+    if spec is None:
+        return None
+    return (spec.signature[0], *(leaf.shape for leaf in spec.leaves)) if mode == kernel.MASK else spec.signature
+
+
+def _is_large(column: Column, mode: int) -> bool:
+    return column.leaf.nbytes > LARGE and mode != kernel.MASK

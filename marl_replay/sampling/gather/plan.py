@@ -1,0 +1,145 @@
+"""How to gather one kind of batch at one size."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from marl_replay.batch import FIELDS, BlockLayout, ByAgent, Device, FieldValues
+from marl_replay.sampling.gather import kernel
+from marl_replay.sampling.gather.large import LARGE_COPY, LargeCopies, copy_large
+from marl_replay.sampling.gather.outputs import BatchOutputs, Indirect, Part
+from marl_replay.sampling.options import lookback_of
+from marl_replay.sampling.picks import Picks
+from marl_replay.schema import HEADER, Tree
+
+_MOST_PREFETCHED = 768  # Bytes on either side of a row. Beyond, the processor sees the pattern by itself.
+_LINES_IN_FLIGHT = 128  # Per chunk. Of many more prefetches at once, the processor drops some.
+
+
+class GatherPlan:
+    """Everything that can be worked out before the picks are known. A batch is then one block and one run of copies.
+
+    Args:
+        shape: the batch's cells: `(B,)`, `(B, time)`, or `()` for one lane's latest.
+    """
+
+    def __init__(self, outputs: BatchOutputs, shape: tuple[int, ...], device: Device | None) -> None:
+        self.outputs = outputs
+        self.shape = shape
+        self._device = device
+        self._rings = outputs.rings
+        shapes = [out.agents + shape[: 1 if out.per_draw else 2] + out.shape for out in outputs.outputs]
+        self._block = BlockLayout(shapes, [out.dtype for out in outputs.outputs])
+
+        # Most fields are one array. These are taken from the block in one go, and the others are put together.
+        plain = {name: parts[0].outputs[0] for name, parts in outputs.fields.items() if _is_one_array(parts)}
+        self._plain_names = list(plain)
+        self._plain_arrays = operator.itemgetter(*plain.values())
+        self._composed = {name: parts for name, parts in outputs.fields.items() if name not in plain}
+        visible = [parts for name, parts in outputs.fields.items() if not FIELDS[name].is_hidden]
+        self._visible = [output for parts in visible for part in parts for output in part.outputs]
+
+        largest = max(column.leaf.nbytes for agent in outputs.agents for column in outputs.schema.columns[agent])
+        blank = np.zeros(largest + HEADER.itemsize, np.uint8)
+        owners = (blank, *self._rings.arrays.owners)
+        self._arrays = self._plan_arrays(owners, plain)
+        self._compressed = [leaf for leaf in outputs.indirect if leaf.tables[0].compressed]
+        large = [leaf for leaf in outputs.indirect if not leaf.tables[0].compressed]
+        self._large = LargeCopies(*owners, jobs=self._large_jobs(large)) if large else None
+
+    def _plan_arrays(self, owners: tuple[np.ndarray, ...], plain: dict[str, int]) -> kernel.PlanArrays:
+        outputs = self.outputs
+        layout = outputs.layout
+        copies = outputs.copies.copy()
+        output, position = np.moveaxis(outputs.targets, -1, 0)
+        nbytes_per_agent = math.prod(self.shape) * copies["nbytes"] * copies["frames"]
+        copies["target"] = np.array(self._block.offsets)[output] + position * nbytes_per_agent
+
+        offsets = dict.fromkeys(kernel.Offsets.__annotations__, -1)
+        offsets.update({name.lstrip("_"): self._block.offsets[output] for name, output in plain.items()})
+        record = outputs.schema.records[outputs.agents[0]]
+        lookback = max(lookback_of(outputs.options, agent) for agent in layout.agents)
+        reach_back = min(record.offset("header") + lookback * record.dtype.itemsize, _MOST_PREFETCHED)
+        reach_on = min(layout.n_step * record.dtype.itemsize, _MOST_PREFETCHED)
+        lines_per_cell = (reach_back + reach_on + 126) // 64
+        return kernel.PlanArrays(
+            *owners,
+            copies=copies,
+            offsets=kernel.Offsets(**{name: offsets[name] for name in kernel.Offsets.__annotations__}),
+            agents=np.array(outputs.agents[: len(outputs.positions)], np.int64),
+            joint=layout.joint,
+            has_steps=layout.has_steps,
+            repeats_first=layout.padding == "repeat",
+            gamma=outputs.options["gamma"],
+            reach_back=reach_back,
+            reach_on=reach_on,
+            chunk=min(_LINES_IN_FLIGHT // lines_per_cell, kernel.LARGEST_CHUNK),
+            blank=owners[0].ctypes.data,
+        )
+
+    def _large_jobs(self, leaves: list[Indirect]) -> np.ndarray:
+        twins: dict[object, list[Indirect]] = {}
+        for leaf in leaves:
+            twins.setdefault((leaf.field.replace("next_", ""), leaf.positions, leaf.leaf), []).append(leaf)
+        jobs = np.full(len(twins), -1, LARGE_COPY)
+        for job, pair in zip(jobs, twins.values(), strict=True):
+            places = self.outputs.outputs[pair[0].places]
+            job["cells"] = math.prod(places.agents + self.shape)
+            job["frames"] = math.prod(places.shape)
+            job["nbytes"] = pair[0].tables[0].dtype.itemsize
+            job["addresses"][: len(pair)] = [self._block.offsets[leaf.places] for leaf in pair]
+            job["target"][: len(pair)] = [self._block.offsets[leaf.values] for leaf in pair]
+        return jobs
+
+    def gather(
+        self, picks: Picks, cells: Picks, goals: np.ndarray, finish: Callable[[dict[str, np.ndarray]], None] | None
+    ) -> FieldValues:
+        """Hold the store's lock. `finish` may change the fields that are one array, before they go to the device."""
+        device = self._device
+        staged = None if device is None or device.on_host else device.new_block(self._block.nbytes)
+        block = np.empty(self._block.nbytes, np.uint8) if staged is None else staged.numpy()
+        arrays: Any = self._block.cut(block)
+        kernel.gather.run(self._rings.arrays, self._arrays, picks, cells, goals, block, arrays)
+        if self._large is not None:
+            copy_large.run(self._large, block, arrays)
+        for leaf in self._compressed:
+            self._expand(leaf, arrays[leaf.places], arrays[leaf.values])
+        if finish is not None:
+            finish(dict(zip(self._plain_names, self._plain_arrays(arrays))))  # noqa: B905
+
+        if device is not None:
+            arrays = list(arrays)
+            sent = None if staged is None else device.send_block(staged, self._block)
+            for output in self._visible:
+                arrays[output] = device.from_numpy(arrays[output]) if sent is None else sent[output]
+        stored = dict(zip(self._plain_names, self._plain_arrays(arrays)))  # noqa: B905  Checking would take time.
+        for name, parts in self._composed.items():
+            stored[name] = self._compose(parts, arrays)
+        return FieldValues(self.outputs.layout, self.shape, stored, device)
+
+    def _expand(self, leaf: Indirect, keys: np.ndarray, out: np.ndarray) -> None:
+        if all(table is leaf.tables[0] for table in leaf.tables):
+            self._rings.values_of_keys(leaf.tables[0], keys, out)
+            return
+        for position, table in enumerate(leaf.tables):  # Agents of different groups have different tables.
+            self._rings.values_of_keys(table, keys[position, ...], out[position])
+
+    def _compose(self, parts: list[Part], arrays: Sequence[Any]) -> Tree:
+        def build(part: Part, leaves: list[Any]) -> Tree:
+            return None if part.spec is None else part.spec.build(leaves)
+
+        if len(parts) == 1:
+            return build(parts[0], [arrays[output] for output in parts[0].outputs])
+        members = self.outputs.layout.members
+        by_agent = ByAgent(self.outputs.layout.positions)  # This gives the agents their order.
+        for part in parts:
+            for place, position in enumerate(part.positions):
+                by_agent[members[position].name] = build(part, [arrays[out][place, ...] for out in part.outputs])
+        return by_agent
+
+
+def _is_one_array(parts: list[Part]) -> bool:
+    return len(parts) == 1 and (parts[0].spec is None or parts[0].spec.is_leaf)

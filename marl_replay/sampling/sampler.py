@@ -1,0 +1,383 @@
+"""What the three samplers share. A draw is: select -> expand -> relabel -> gather -> transform."""
+
+import copy
+import functools
+import sys
+from collections.abc import Mapping
+from typing import Any, Self
+
+import numpy as np
+from gymnasium import spaces
+
+from marl_replay.batch import Batch, BatchLayout, Member, values_of
+from marl_replay.common import names_in_words, number_between, whole_number
+from marl_replay.rings import lane_of
+from marl_replay.sampling.drawable import DrawableSteps
+from marl_replay.sampling.episodes import draw_episodes
+from marl_replay.sampling.fetching import Fetcher
+from marl_replay.sampling.indices import as_index, not_drawable
+from marl_replay.sampling.options import (
+    Options,
+    Transform,
+    changed_options,
+    check_against_store,
+    checked_options,
+    delay_of,
+    lookback_of,
+)
+from marl_replay.sampling.picks import Picks
+from marl_replay.sampling.prefetch import Prefetcher
+from marl_replay.sampling.randomness import RandomStream
+from marl_replay.sampling.selectors import EachPool, Prioritized, Selection, Selector, Uniform, checked_update
+from marl_replay.sampling.write_back import write_back
+from marl_replay.schema import Tree
+from marl_replay.store import Store
+
+_STATE_VERSION = 1
+
+
+class Sampler:
+    """What the three samplers share. Each takes these options, by keyword:
+
+    Args:
+        history: stack this many observations on a new axis, oldest first.
+        padding: before a life's first observation stand "zeros", or with "repeat" that observation.
+        n_step, gamma: sum up to `n_step` discounted rewards, within one life.
+        delay: the agent sees the world this many steps late; or a dict with every agent's delay.
+        prev_action: add the flattened previous action.
+        hindsight: an `mr.Hindsight`, to relabel goals.
+        priority: an `mr.Priority`, to draw by priority.
+        selector: an `mr.Selector`, which chooses the steps instead.
+        transform: a function from `Batch` to `Batch`, for every batch that the sampler returns.
+        seed: equal seeds, data and calls give equal batches.
+        device: None for NumPy arrays, a torch device for tensors.
+
+    Attributes:
+        options, layout, drawable, selection, random: the sampler's parts, for adapters. See docs/architecture.md.
+    """
+
+    _joint = False
+    _agent_axis = True
+
+    def __init__(self, store: Store, agents: list[Any] | None, given_agents: Any, options: Options) -> None:
+        """`agents` is None for all. `given_agents` is the subclass's own argument, for building another like this."""
+        if not isinstance(store, Store):
+            raise TypeError(f"A sampler reads a Store, but got a {type(store).__name__}. A recorder's is env.store.")
+        self.store = store
+        self.options = options = checked_options(type(self).__name__, options)
+        self._rings = rings = store.rings
+        self._given_agents = given_agents
+        agents = agents or store.agents
+        self._numbers = [rings.schema.number_of(agent) for agent in agents]
+        if len(set(self._numbers)) < len(agents):
+            raise ValueError(f"Name each agent once, not {names_in_words(agents)}.")
+        check_against_store(options, rings.schema, agents)
+
+        lookback = np.zeros(len(rings.schema.agents), np.int64)
+        lookback[self._numbers] = [lookback_of(options, agent) for agent in agents]
+        teams = [self._numbers] if self._joint else [[number] for number in self._numbers]
+        pools = len(teams) if self._agent_axis else 1
+        n_step = min(options["n_step"], rings.schema.ring_size)
+        self.drawable = DrawableSteps(rings, teams, pools, lookback, self._joint, n_step)
+        self.random = RandomStream(options["seed"])
+        self.selection = self._new_selection()
+        self.layout = self._new_layout()
+        is_listed = isinstance(given_agents, list) and not self._agent_axis
+        with rings.lock:
+            self._fetcher = Fetcher(self.drawable, self.random, self.layout, options, is_listed)
+
+    def _new_selection(self) -> Selection:
+        if self.options["priority"] is not None:
+            return Prioritized(self.drawable, self.random, self.options["priority"])
+        if self.options["selector"] is not None:
+            return EachPool(self.drawable, self.random, self.options["selector"])
+        return Uniform(self.drawable, self.random)
+
+    def _new_layout(self) -> BatchLayout:
+        schema = self._rings.schema
+        options = self.options
+        names = [schema.agents[number] for number in self._numbers]
+        return BatchLayout(
+            members=tuple(
+                Member(name, schema.observation_spaces[name], schema.action_spaces[name], delay_of(options, name))
+                for name in names
+            ),
+            agent_axis=self._agent_axis,
+            joint=self._joint,
+            has_steps=True,
+            history=options["history"],
+            padding=options["padding"],
+            n_step=options["n_step"],
+            state_space=schema.state_space,
+            extras_space=spaces.Dict(list(schema.extras.items())),
+            lane_of=functools.partial(lane_of, lanes=schema.lanes),
+            store=self._rings.identity,
+        )
+
+    @property
+    def agents(self) -> list[Any]:
+        return self.layout.agents
+
+    @property
+    def transform(self) -> Transform | None:
+        """The function that every batch goes through, outside any lock. It can be set."""
+        return self.options["transform"]
+
+    @transform.setter
+    def transform(self, transform: Transform | None) -> None:
+        self.options["transform"] = checked_options(type(self).__name__, {"transform": transform})["transform"]
+
+    @property
+    def selectors(self) -> list[Selector]:
+        """The copies of `selector` that are at work, one for each pool. Without a selector, none."""
+        return self.selection.selectors if isinstance(self.selection, EachPool) else []
+
+    def __len__(self) -> int:
+        """The number of drawable steps; for an `IndependentSampler`, the least over its agents."""
+        with self._rings.lock:
+            self.drawable.refresh()
+            return self.drawable.least
+
+    def __repr__(self) -> str:
+        changed = [f"{name}={value!r}" for name, value in changed_options(self.options).items()]
+        return f"{type(self).__name__}({', '.join([names_in_words(self.agents), *changed])})"
+
+    def on(self, store: Store) -> Self:
+        """A new sampler with the same agents and options on another store, such as an evaluation's."""
+        agents = self.agents if self._agent_axis else self._given_agents
+        build: Any = type(self)
+        return build(store, agents, **self.options)
+
+    # Drawing
+
+    def sample(self, batch_size: int) -> Batch:
+        """Draw steps with replacement. All drawable ones are equally likely, without `priority` or `selector`.
+
+        Returns:
+            obs, next_obs: `[..., *obs_shape]`, or `[..., history, *obs_shape]`, oldest frame first.
+            reward, discount: float32. `discount` is 0 after a termination, not after a truncation.
+
+        Raises:
+            NotEnoughData: no step can be drawn yet.
+
+        Example:
+            >>> batch = mr.JointSampler(store, history=2).sample(32)
+            >>> batch.obs.shape, batch.reward.shape
+            ((2, 32, 2), (2, 32))
+        """
+        if type(batch_size) is not int or batch_size < 1:
+            batch_size = whole_number("batch_size", batch_size, 1)
+        return transformed(self.selection.draw(batch_size, self._fetcher.steps), self.options["transform"])
+
+    def sample_sequences(self, batch_size: int, length: int, *, burn_in: int = 0) -> Batch:
+        """Draw steps as `sample` does, each with its neighbours in the same life (joint: episode).
+
+        The time axis has `burn_in + length` positions, and the drawn step stands at `burn_in`. `valid` marks
+        the real steps; the rest are zeros, with masks all true.
+        """
+        batch_size = whole_number("batch_size", batch_size, 1)
+        length = whole_number("length", length, 1)
+        burn_in = whole_number("burn_in", burn_in, 0)
+
+        def fetch(picks: Picks, weights: np.ndarray | None) -> Batch:
+            return self._fetcher.sequences(picks, weights, burn_in, length)
+
+        return transformed(self.selection.draw(batch_size, fetch), self.options["transform"])
+
+    def sample_episodes(self, batch_size: int) -> Batch:
+        """Draw lives (joint: episodes) that have ended and are wholly held, padded to the longest drawn."""
+        batch_size = whole_number("batch_size", batch_size, 1)
+        with self._rings.lock:
+            picks = draw_episodes(self.drawable, self.random, batch_size)
+            batch = self._fetcher.sequences(picks, None, burn_in=0, length=None)
+        return transformed(batch, self.transform)
+
+    def latest(self, lane: int | None = 0) -> Batch:
+        """What to act on now, built as training inputs are. An agent that is not `alive` is zeros.
+
+        Gives `obs`, `action_mask`, `state`, `prev_action`, the delay fields, `t` and `alive`. There is no `B` axis,
+        unless `lane=None` asks for all lanes. Several agents give an `A` axis.
+        """
+        lane = None if lane is None else self._rings.schema.checked_lane(lane)
+        with self._rings.lock:
+            batch = self._fetcher.latest(lane)
+        return transformed(batch, self.options["transform"])
+
+    def prefetch(self, batch_size: int, depth: int = 2) -> Prefetcher:
+        """An endless iterator of `sample(batch_size)`, drawn up to `depth` ahead on a background thread."""
+        draw = functools.partial(self.sample, whole_number("batch_size", batch_size, 1))
+        return Prefetcher(draw, whole_number("depth", depth, 1))
+
+    # Steps by their index
+
+    def get(self, index: Any) -> Batch:
+        """These steps, as `sample` gives them, but never relabelled or weighted.
+
+        Args:
+            index: integers shaped like `batch.index`: `[B]`, or `[A, B]` for an `IndependentSampler`.
+
+        Raises:
+            ValueError: `can_get` is false for one of them.
+
+        Example:
+            >>> sampler = mr.AgentSampler(store, "a")
+            >>> sampler.get(sampler.indices()[::-1]).obs.tolist()
+            [2, 1, 0]
+        """
+        with self._rings.lock:
+            batch = self._fetcher.steps(self._picks_of(index), None, relabel=False)
+        return transformed(batch, self.options["transform"])
+
+    def get_sequences(self, index: Any, length: int, *, burn_in: int = 0) -> Batch:
+        """As `get`, for the sequences that `sample_sequences` gives around these steps."""
+        length = whole_number("length", length, 1)
+        burn_in = whole_number("burn_in", burn_in, 0)
+        with self._rings.lock:
+            batch = self._fetcher.sequences(self._picks_of(index), None, burn_in, length, relabel=False)
+        return transformed(batch, self.transform)
+
+    def can_get(self, index: Any) -> np.ndarray:
+        """For any integers, whether `get` would take them now: a bool array of the same shape.
+
+        It is false for a step that is overwritten, cleared or another agent's. On an `IndependentSampler`, the
+        first axis is the agents'. An index from another store cannot be recognised.
+        """
+        index = as_index(index)
+        pools = self.drawable.pools
+        if self._is_independent and index.shape[:1] != (pools,):
+            raise ValueError(f"index must have a row for each of the {pools} agents, but has shape {index.shape}.")
+        with self._rings.lock:
+            self.drawable.refresh()
+            picks, _ = self.drawable.look_up(index.reshape(pools, index.size // pools))
+        return (picks["count"] >= 0).reshape(index.shape)
+
+    @property
+    def _is_independent(self) -> bool:
+        return self._agent_axis and not self._joint
+
+    def _picks_of(self, index: Any) -> Picks:
+        index = as_index(index)
+        rows = index if self._is_independent else index[None]
+        if rows.ndim != 2 or len(rows) != self.drawable.pools:
+            wanted = f"({self.drawable.pools}, B)" if self._is_independent else "(B,)"
+            raise ValueError(f"index must be shaped like batch.index, {wanted}, but has shape {index.shape}.")
+        self.drawable.refresh()
+        picks, all_found = self.drawable.look_up(rows)
+        if not all_found:
+            raise not_drawable("index", rows, picks)
+        return picks
+
+    def write_back(self, batch: Batch, *, reward: Any = None, extras: Mapping[str, Tree] | None = None) -> None:
+        """Rewrite the reward, or some extras, of a batch's steps in the store. Every sampler then sees the new values.
+
+        Values are arrays or tensors shaped like the batch's own `reward` and `extras[name]`. Padding, burn-in
+        positions, absent agents and steps that are gone are passed over. Of repeats the last wins. If the process
+        is killed during the call, a store on disk may keep a part of it.
+
+        Raises:
+            ValueError: a value does not fit, the batch is from another store, or `reward` comes with a batch of
+                `n_step > 1`. Nothing was stored.
+
+        Example:
+            >>> sampler = mr.AgentSampler(store, "a")
+            >>> batch = sampler.all()
+            >>> sampler.write_back(batch, reward=batch.reward - 1)
+            >>> sampler.all().reward.tolist()
+            [0.0, 1.0, 2.0]
+        """
+        write_back(self._rings, values_of(batch), reward, extras)
+
+    # Priorities
+
+    def _prioritized(self) -> Prioritized:
+        if not isinstance(self.selection, Prioritized):
+            raise ValueError("This sampler has no priorities: build it with priority=mr.Priority().")
+        return self.selection
+
+    @property
+    def beta(self) -> float:
+        """The exponent of the importance weights. Set it to anneal them."""
+        if not isinstance(self.selection, Prioritized):
+            raise AttributeError("This sampler has no beta: build it with priority=mr.Priority().")
+        return self.selection.beta
+
+    @beta.setter
+    def beta(self, value: float) -> None:
+        self._prioritized().beta = number_between("beta", value, 0, sys.float_info.max)
+
+    def priorities(self, index: Any) -> np.ndarray:
+        """The present priorities of these steps, as float64 of the same shape. It is 0 for a step that is gone."""
+        return self._prioritized().priorities(as_index(index))
+
+    def update_priorities(self, index: Any, errors: Any) -> None:
+        """Set the priorities of `batch.index` from `errors` of the same shape, arrays or tensors.
+
+        A step that can no longer be drawn is passed over, and of repeated indices the last wins. With a selector,
+        this calls its `update`.
+
+        Raises:
+            ValueError: an error is NaN or infinite, or the shapes differ. No priority was changed.
+        """
+        self.selection.update(*checked_update(index, errors))
+
+    # Resuming
+
+    def _identity(self) -> list[Any]:
+        return [type(self).__name__, self._numbers, self.store.lanes, self.options["priority"] is not None]
+
+    def _rows_written(self) -> np.ndarray:
+        return self._rings.cursors["head"][:, self._numbers]
+
+    def state_dict(self) -> dict[str, Any]:
+        """The random state, the priorities and `beta`, as plain Python values, and what the selectors save."""
+        with self.selection.lock, self._rings.lock:
+            return {
+                "version": _STATE_VERSION,
+                "sampler": self._identity(),
+                "rows_written": self._rows_written().tolist(),
+                "random": hex(self.random.state[0]),
+                "priorities": None,
+                **self.selection.state(),
+            }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on where `state_dict()` was taken. The store must hold at least the steps that it had then."""
+        with self.selection.lock, self._rings.lock:
+            try:
+                if state["version"] > _STATE_VERSION:
+                    raise ValueError("it is from a newer release")
+                if list(state["sampler"]) != self._identity():
+                    raise ValueError("it is of another sampler class, or other agents, lanes or priority")
+                if (np.array(state["rows_written"]) > self._rows_written()).any():
+                    raise ValueError("it is ahead of the store; load the store that was saved with it")
+                random = int(np.uint64(int(state["random"], 16)))
+                self.selection.load_state(state)
+            except (ValueError, KeyError, TypeError, OverflowError) as error:
+                raise ValueError(f"This state cannot be loaded: {error}. The sampler is unchanged.") from None
+            self.random.restart(random)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The state is taken before the store is copied, so a writer cannot put it ahead of the copy.
+        with self.selection.lock:
+            state = self.state_dict()
+            state.pop("selector", None)  # The selectors go themselves, since not all of them can save their state.
+            selectors = copy.deepcopy(self.selectors)
+        return _rebuild, (type(self), self.store, self._given_agents, self.options, state, selectors)
+
+
+def _rebuild(
+    kind: Any, store: Store, agents: Any, options: Options, state: dict[str, Any], selectors: list[Selector]
+) -> Sampler:
+    sampler = kind(store, agents, **options)
+    sampler.load_state_dict(state)
+    sampler.selectors[:] = selectors
+    return sampler
+
+
+def transformed(batch: Batch, transform: Transform | None) -> Batch:
+    if transform is None:
+        return batch
+    result = transform(batch)
+    if not isinstance(result, Batch):
+        raise TypeError(f"transform must return a Batch, but returned a {type(result).__name__}.")
+    return result

@@ -1,0 +1,26 @@
+"""How a sampler chooses steps: uniformly, by priority, or as a user's `Selector` says."""
+
+from marl_replay.sampling.selectors.each_pool import EachPool
+from marl_replay.sampling.selectors.priority import Prioritized, Priority, importance_weights
+from marl_replay.sampling.selectors.recent import Recent
+from marl_replay.sampling.selectors.selection import Selection, checked_update
+from marl_replay.sampling.selectors.selector import Selector
+from marl_replay.sampling.selectors.shuffled import Shuffled
+from marl_replay.sampling.selectors.steps import Steps
+from marl_replay.sampling.selectors.subset import Subset
+from marl_replay.sampling.selectors.uniform import Uniform
+
+__all__ = [
+    "EachPool",
+    "Prioritized",
+    "Priority",
+    "Recent",
+    "Selection",
+    "Selector",
+    "Shuffled",
+    "Steps",
+    "Subset",
+    "Uniform",
+    "checked_update",
+    "importance_weights",
+]

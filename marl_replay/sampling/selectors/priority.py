@@ -1,0 +1,148 @@
+"""Drawing in proportion to priorities."""
+
+import sys
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import numpy as np
+
+from marl_replay.batch import Batch
+from marl_replay.common import number_between
+from marl_replay.kernels import ArrayOf, kernel
+from marl_replay.sampling.drawable import ANY_POOL, DrawableSteps, ranges
+from marl_replay.sampling.picks import PICK
+from marl_replay.sampling.randomness import RandomStream
+from marl_replay.sampling.selectors import sum_tree
+from marl_replay.sampling.selectors.selection import BAD_ERRORS, FOREIGN_INDEX, Fetch, Selection
+
+
+@dataclass(frozen=True, kw_only=True)
+class Priority:
+    """Draw a step in proportion to `(abs(error) + epsilon) ** alpha`.
+
+    `batch.weight` is `(priority / least priority in the batch) ** -beta`. Anneal it through `sampler.beta`.
+    """
+
+    alpha: float = 0.6
+    beta: float = 0.4
+    epsilon: float = 1e-6
+
+    def __post_init__(self) -> None:
+        for name in ("alpha", "beta", "epsilon"):
+            object.__setattr__(self, name, number_between(name, getattr(self, name), 0, sys.float_info.max))
+
+
+class Prioritized(Selection):
+    def __init__(self, drawable: DrawableSteps, random: RandomStream, options: Priority) -> None:
+        super().__init__(drawable, random)
+        self.options = options
+        self.beta = options.beta
+        self._trees = sum_tree.empty_trees(drawable.arrays, drawable.rings.schema.ring_size)
+        self._version = -1
+
+    @property
+    def highest(self) -> np.ndarray:
+        """For each pool, the priority with which new steps enter. It may be raised in place."""
+        return self._trees.highest
+
+    def _catch_up(self) -> None:
+        self.drawable.refresh()
+        if self._version != self.drawable.version:
+            sum_tree.enter_steps.run(self._trees, self.drawable.arrays)
+            self._version = self.drawable.version
+
+    def totals(self) -> np.ndarray:
+        """For each pool, the sum of its priorities."""
+        with self.lock:
+            self._catch_up()
+            return self._trees.nodes[:, -8:].sum(1)
+
+    def draw(self, batch_size: int, fetch: Fetch) -> Batch:
+        drawable = self.drawable
+        picks = np.empty((drawable.pools, batch_size), PICK)
+        priorities = np.empty(picks.shape)
+        with drawable.rings.lock:
+            drawable.require_steps()
+            self._catch_up()
+            sum_tree.draw_leaves.run(self._trees, drawable.arrays, self.random.state, picks, priorities)
+            return fetch(picks, importance_weights(priorities, self.beta))
+
+    def update(self, index: np.ndarray, errors: np.ndarray) -> None:
+        options = self.options
+        updates = np.empty(len(index), sum_tree.UPDATE)
+        with self.drawable.rings.lock:
+            self._catch_up()
+            fault = sum_tree.set_priorities.run(
+                self._trees, self.drawable.arrays, index, errors, options.alpha, options.epsilon, updates
+            )
+        if fault:
+            raise ValueError(FOREIGN_INDEX if fault == sum_tree.FOREIGN else BAD_ERRORS)
+
+    def check_errors(self, errors: np.ndarray) -> None:
+        """Refuse the errors that `update` would."""
+        largest = np.abs(errors).max(initial=0)
+        with np.errstate(over="ignore"):
+            if not (np.isfinite(largest) and (largest + self.options.epsilon) ** self.options.alpha <= sum_tree.MOST):
+                raise ValueError(BAD_ERRORS)
+
+    def priorities(self, index: np.ndarray) -> np.ndarray:
+        """Of any int64 values. It is 0 for those that name no drawable step."""
+        priorities = np.zeros(index.size)
+        with self.lock:
+            self._catch_up()
+            (picks,), _ = self.drawable.look_up(index.reshape(1, -1), ANY_POOL)
+            found = picks["count"] >= 0
+            rings = self.drawable.arrays.first_ring[picks["agent"][found]] + picks["lane"][found]
+            priorities[found] = self._trees.nodes[self._leaves(rings, picks["count"][found])]
+        return priorities.reshape(index.shape)
+
+    def _leaves(self, rings: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return sum_tree.leaf_of(rings, counts, self.drawable.arrays.rings_per_pool, self._trees.ring_size)
+
+    def state(self) -> dict[str, Any]:
+        """Plain Python values only, which `torch.load(weights_only=True)` accepts."""
+        entered = self._trees.entered
+        priorities = self._trees.nodes[self._leaves(*ranges(entered["low"], entered["high"]))]
+        return {
+            "priorities": {
+                "beta": self.beta,
+                "highest": self.highest.tolist(),
+                "entered": [list(bounds) for bounds in entered.tolist()],
+                "priorities": priorities.astype("<f8").tobytes() or None,
+            }
+        }
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        """The store may have another capacity than the one that the state was taken from."""
+        saved = state["priorities"]
+        trees = sum_tree.empty_trees(self.drawable.arrays, self._trees.ring_size)
+        lows, highs = np.array(saved["entered"], np.int64).reshape(len(trees.entered), 2).T
+        priorities = np.frombuffer(saved["priorities"] or b"", "<f8")
+        if len(priorities) != (highs - lows).sum() or not ((priorities >= 0) & (priorities <= sum_tree.MOST)).all():
+            raise ValueError("its priorities are damaged")
+        beta = float(saved["beta"])
+        trees.highest[:] = saved["highest"]
+        trees.entered["low"] = np.maximum(lows, highs - trees.ring_size)
+        trees.entered["high"] = highs
+        rings, counts = ranges(lows, highs)
+        kept = counts >= trees.entered["low"][rings]
+        trees.nodes[self._leaves(rings[kept], counts[kept])] = priorities[kept]
+        sum_tree.sum_all.run(trees)
+        vars(self).update(beta=beta, _trees=trees, _version=-1)
+
+
+def importance_weights(priorities: np.ndarray, beta: float) -> np.ndarray:
+    """float32 `[pools, n]`, from float64 priorities of that shape. Each pool's are against its own least priority."""
+    weights = np.empty(priorities.shape, np.float32)
+    _weigh.run(priorities, beta, weights)
+    return weights
+
+
+@kernel
+def _weigh(priorities: sum_tree.ByPool, beta: float, weights: Annotated[np.ndarray, ArrayOf(np.float32, 2)]) -> None:
+    for pool in range(len(priorities)):
+        least = np.inf
+        for i in range(priorities.shape[1]):
+            least = min(least, priorities[pool, i])
+        for i in range(priorities.shape[1]):
+            weights[pool, i] = (least / priorities[pool, i]) ** beta

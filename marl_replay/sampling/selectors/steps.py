@@ -1,0 +1,128 @@
+"""What a `Selector` chooses from."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from marl_replay.common import whole_number
+from marl_replay.kernels import Integers, kernel, signed
+from marl_replay.rings import encode_index
+from marl_replay.sampling.drawable import DrawableSteps
+from marl_replay.sampling.indices import as_index
+from marl_replay.sampling.picks import Picks
+from marl_replay.sampling.spans import DrawableArrays, count_of_step, find_span, find_total, span_of
+
+_ALL = 2**62
+_LISTED_AT_ONCE = 4096
+
+
+class Steps:
+    """The indices of one pool's drawable steps, as a lazy, read-only sequence in the order of `all()`.
+
+    That order is by agent, then lane, oldest first. `len`, `steps[positions]`, `newest` and `holds` cost no time in
+    proportion to the store. It is valid only during the `select` that it was given to.
+    """
+
+    def __init__(self, drawable: DrawableSteps, pool: int, most_per_ring: int = _ALL) -> None:
+        self._drawable = drawable
+        self._version = drawable.version
+        self._pool = pool
+        self._most_per_ring = most_per_ring
+        self._totals = np.empty(drawable.arrays.rings_per_pool, np.int64)
+        self._size = _count_steps.run(drawable.arrays, pool, most_per_ring, self._totals)
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __getitem__(self, positions: Any) -> Any:
+        """The indices at an integer, integers of any shape, a slice or a bool mask, as NumPy would give them."""
+        self._check_current()
+        if type(positions) is not np.ndarray or positions.dtype.kind != "i":
+            positions = self._as_positions(positions)
+        index = positions.astype(np.int64, order="C")
+        if not _find_steps.run(self._drawable.arrays, self._pool, self._totals, index.reshape(-1)):
+            outside = positions[(positions < -self._size) | (positions >= self._size)]
+            raise IndexError(f"Position {outside.flat[0]} is not among these {self._size} steps.")
+        return index[()]
+
+    def _as_positions(self, positions: Any) -> np.ndarray:
+        if isinstance(positions, slice):
+            return np.arange(*positions.indices(self._size))
+        array = np.asarray(positions)
+        if array.dtype == bool and array.shape == (self._size,):
+            return np.flatnonzero(array)
+        if array.size and (array.dtype.kind not in "iu" or array.max() >= self._size):
+            raise IndexError(f"Positions must be integers below {self._size}, a slice or a mask, not {positions!r}.")
+        return array
+
+    def newest(self, k: int) -> "Steps":
+        """The same sequence, with only the newest `k` steps of each agent and lane."""
+        self._check_current()
+        return Steps(self._drawable, self._pool, min(whole_number("k", k, 0), self._most_per_ring))
+
+    def holds(self, index: Any) -> np.ndarray:
+        """Which of any integers are among these steps: a bool array of the same shape."""
+        self._check_current()
+        index = as_index(index)
+        picks, _ = self._drawable.look_up(index.reshape(1, -1), self._pool)
+        if self._most_per_ring < _ALL:
+            _drop_older.run(self._drawable.arrays, self._most_per_ring, picks)
+        return (picks["count"] >= 0).reshape(index.shape)
+
+    def _check_current(self) -> None:
+        if self._version != self._drawable.version:
+            raise RuntimeError("These steps were given to an earlier select. Keep their indices instead: steps[:].")
+
+    def __contains__(self, index: int) -> bool:
+        return bool(self.holds(index))
+
+    def __iter__(self) -> Iterator[int]:
+        for start in range(0, self._size, _LISTED_AT_ONCE):
+            yield from self[start : start + _LISTED_AT_ONCE].tolist()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self[:], dtype)
+
+    def __repr__(self) -> str:
+        return f"<{self._size:,} steps>"
+
+
+@kernel
+def _count_steps(drawable: DrawableArrays, pool: int, most_per_ring: int, totals: Integers) -> int:
+    """Fill the running totals over the pool's rings, and return the last."""
+    total = 0
+    before = 0
+    for i in range(len(totals)):
+        up_to = drawable.by_ring[pool * len(totals) + i].steps_up_to
+        total += min(up_to - before, most_per_ring)
+        totals[i] = total
+        before = up_to
+    return total
+
+
+@kernel
+def _find_steps(drawable: DrawableArrays, pool: int, totals: Integers, values: Integers) -> bool:
+    """Turn positions into indices, in place. Returns False if one is out of range."""
+    size = totals[-1]
+    for i in range(len(values)):
+        position = values[i] + size if values[i] < 0 else values[i]
+        if not 0 <= position < size:
+            return False
+        within_pool = find_total(totals, signed(0), len(totals), position)
+        ring = pool * len(totals) + within_pool
+        own = drawable.by_ring[ring]
+        count = count_of_step(drawable, ring, own.steps - (totals[within_pool] - position))
+        values[i] = encode_index(own.agent, own.lane, count, len(drawable.first_ring), drawable.lanes)
+    return True
+
+
+@kernel
+def _drop_older(drawable: DrawableArrays, most_per_ring: int, picks: Picks) -> None:
+    """Give the count -1 to each pick that is not among the newest of its ring."""
+    for pick in picks[0]:
+        if pick.count >= 0:
+            ring = drawable.first_ring[pick.agent] + pick.lane
+            span = span_of(drawable, ring, find_span(drawable, ring, drawable.spans.start, pick.count))
+            if drawable.by_ring[ring].steps - (span.before + pick.count - span.start) > most_per_ring:
+                pick.count = -1

@@ -1,0 +1,55 @@
+"""The default: all drawable steps of a pool are equally likely."""
+
+import numpy as np
+
+from marl_replay.batch import Batch
+from marl_replay.kernels import kernel, prefetch, unsigned
+from marl_replay.sampling.picks import PICK, Picks
+from marl_replay.sampling.randomness import RandomState, advance
+from marl_replay.sampling.selectors.selection import Fetch, Selection
+from marl_replay.sampling.spans import DrawableArrays, bit_address, bit_of, count_of_step, find_total, set_pick
+
+
+class Uniform(Selection):
+    def draw(self, batch_size: int, fetch: Fetch) -> Batch:
+        drawable = self.drawable
+        picks = np.empty((drawable.pools, batch_size), PICK)
+        with drawable.rings.lock:
+            drawable.require_steps()
+            _draw.run(drawable.arrays, self.random.state, picks)
+            return fetch(picks, None)
+
+
+@kernel
+def _draw(drawable: DrawableArrays, random: RandomState, picks: Picks) -> None:
+    by_ring = drawable.by_ring
+    size = drawable.rings_per_pool
+    state = random[0]
+    for pool in range(len(picks)):
+        own = picks[pool]
+        last = by_ring[(pool + 1) * size - 1]
+        # If most rows are steps, draw a row, and draw again if it is none. If few are, draw a step and find its span.
+        draws_rows = 3 * last.steps_up_to >= last.rows_up_to
+        totals = by_ring.rows_up_to if draws_rows else by_ring.steps_up_to
+        total = last.rows_up_to if draws_rows else last.steps_up_to
+        kept = 0
+        while kept < len(own):
+            missing = own[kept:]
+            for i in range(len(missing)):
+                state, fraction = advance(state)
+                rank = int(fraction * total)
+                ring = find_total(totals, pool * size, size, rank)
+                found = by_ring[unsigned(ring)]
+                if draws_rows:
+                    count = found.high - (found.rows_up_to - rank)
+                else:
+                    count = count_of_step(drawable, ring, found.steps - (found.steps_up_to - rank))
+                missing[i].lane = ring  # Until the next loop, which finds the prefetched bit in the cache.
+                missing[i].count = count
+                prefetch(bit_address(drawable, ring, count))
+            for i in range(len(missing)):
+                ring = missing[i].lane
+                count = missing[i].count
+                set_pick(own[unsigned(kept)], drawable, ring, count)
+                kept += bit_of(drawable, ring, count)
+    random[0] = state

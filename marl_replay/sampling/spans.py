@@ -1,0 +1,139 @@
+"""The arrays of `DrawableSteps`, and how kernels search them.
+
+A *ring* here is a team's in one lane, and an agent alone is a team of one. Each ring has a bit per row, which says
+if the row is a drawable step, and a *span* for each unbroken run of such steps. An agent's span is a life. A team's
+episode is one span, or more if none of its agents acts for a while.
+"""
+
+from typing import Annotated
+
+import numpy as np
+
+from marl_replay.kernels import ArrayOf, Bound, Integers, Record, Records, address_of, helper, load_u8
+from marl_replay.rings import RingArrays, header_of
+from marl_replay.schema import ACTED_BEFORE
+
+RING_STEPS = np.dtype(
+    [
+        ("agent", np.int64),  # The team's first.
+        ("lane", np.int64),
+        ("low", np.int64),  # The drawable counts are within low <= count < high.
+        ("high", np.int64),
+        ("first_span", np.int64),  # They lie in the spans with first_span <= number < end_span.
+        ("end_span", np.int64),
+        ("steps", np.int64),  # All steps ever seen.
+        ("episodes", np.int64),  # All episodes ever seen.
+        # Sums over the pool's rings, up to and with this one.
+        ("rows_up_to", np.int64),
+        ("steps_up_to", np.int64),
+        ("episodes_up_to", np.int64),
+        ("end_episode", np.int64),  # The number after that of the last whole episode.
+    ],
+    align=True,
+)
+
+SPAN = np.dtype(
+    [
+        ("start", np.int64),  # Its counts are start <= count < stop.
+        ("stop", np.int64),
+        ("before", np.int64),  # The ring's steps before it.
+        ("episode", np.int64),
+    ],
+    align=True,
+)
+
+
+class DrawableArrays(Bound):
+    by_ring: Annotated[Records, ArrayOf(RING_STEPS)]  # By team, then lane. Each pool has as many as the others.
+    spans: Annotated[Records, ArrayOf(SPAN, 2)]  # [rings, a power of two]. The numbers wrap around.
+    bits: Annotated[np.ndarray, ArrayOf(np.uint8, 2)]  # [rings, a power of two]. The counts wrap around.
+    teams: Annotated[np.ndarray, ArrayOf(np.int64, 2)]  # [teams, members]
+    first_ring: Integers  # By agent: the ring in lane 0 of the team whose first it is, or -1.
+    lookback: Integers  # By agent: how many rows before a step its fields reach.
+    lanes: int
+    rings_per_pool: int
+    joint: bool
+    n_step: int
+
+
+@helper
+def bit_address(drawable: DrawableArrays, ring: int, count: int) -> int:
+    """The address of the byte with a row's bit."""
+    width = drawable.bits.shape[1]
+    return address_of(drawable.bits) + ring * width + (count >> 3 & width - 1)
+
+
+@helper
+def bit_of(drawable: DrawableArrays, ring: int, count: int) -> int:
+    """Whether a row is a drawable step. Its count must be within the ring's `low` and `high`."""
+    return load_u8(bit_address(drawable, ring, count)) >> (count & 7) & 1
+
+
+@helper
+def is_drawable(drawable: DrawableArrays, ring: int, count: int) -> bool:
+    """For any count."""
+    own = drawable.by_ring[ring]
+    return own.low <= count < own.high and bit_of(drawable, ring, count) != 0
+
+
+@helper
+def span_of(drawable: DrawableArrays, ring: int, number: int) -> Record:
+    return drawable.spans[ring, number & (drawable.spans.shape[1] - 1)]
+
+
+@helper
+def find_span(drawable: DrawableArrays, ring: int, keys: np.ndarray, value: int) -> int:
+    """The number of the ring's last span whose key is at most `value`. `keys` is one field of the spans."""
+    wrap = keys.shape[1] - 1
+    number = drawable.by_ring[ring].first_span
+    size = drawable.by_ring[ring].end_span - number
+    least = keys[ring, number & wrap]
+    most = keys[ring, (number + size - 1) & wrap]
+    if least <= value < most:  # Where episodes are about equally long, a guess spares most of the cache misses.
+        guess = number + int((value - least) / (most - least) * (size - 1))
+        low = max(guess - 2, number)
+        high = min(guess + 2, number + size - 1)
+        if keys[ring, low & wrap] <= value < keys[ring, high & wrap]:
+            number = low
+            size = high - low
+    while size > 1:
+        half = size >> 1
+        number += half * (keys[ring, (number + half) & wrap] <= value)
+        size -= half
+    return number
+
+
+@helper
+def count_of_step(drawable: DrawableArrays, ring: int, step: int) -> int:
+    """The count of a drawable step, given how many steps its ring has ever had before it."""
+    span = span_of(drawable, ring, find_span(drawable, ring, drawable.spans.before, step))
+    return span.start + step - span.before
+
+
+@helper
+def find_total(totals: np.ndarray, first: int, size: int, rank: int) -> int:
+    """Among the `size` running totals from `first` on, the position of the first that exceeds `rank`."""
+    while size > 1:
+        half = size >> 1
+        first += half * (totals[first + half - 1] <= rank)
+        size -= half
+    return first
+
+
+@helper
+def set_pick(pick: Record, drawable: DrawableArrays, ring: int, count: int) -> None:
+    own = drawable.by_ring[np.uint64(ring)]
+    pick.agent = own.agent
+    pick.lane = own.lane
+    pick.count = count
+    pick.limit = drawable.n_step
+
+
+@helper
+def opens_episode(rings: RingArrays, drawable: DrawableArrays, team: int, lane: int, count: int) -> bool:
+    """Whether this step is the first of its life or, for a team, of its episode."""
+    for member in range(drawable.teams.shape[1]):
+        header = header_of(rings, lane, drawable.teams[team, member], count)
+        if header.status & ACTED_BEFORE if drawable.joint else header.age:
+            return False
+    return True

@@ -1,0 +1,102 @@
+"""Putting new rewards and extras into the steps that a batch was drawn from."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from marl_replay.batch import FieldValues
+from marl_replay.common import names_in_words
+from marl_replay.rings import ROW, Rings, agent_of, count_of, lane_of, rewrite
+from marl_replay.sampling.indices import as_index
+from marl_replay.schema import DoesNotFit, Schema, SpaceSpec, Tree, array_space, refusal, to_numpy
+
+_REWARD = SpaceSpec(array_space((), np.float32))
+
+
+def write_back(rings: Rings, batch: FieldValues, reward: Any, extras: Mapping[str, Tree] | None) -> None:
+    """See `Sampler.write_back`."""
+    schema = rings.schema
+    if not batch.layout.has_steps:
+        raise refusal("write_back needs a batch of steps, not latest() or a trajectory")
+    if batch.layout.store != rings.identity:
+        raise refusal("This batch is from another store, or from several, so its steps are not this sampler's")
+    if reward is not None and batch.layout.n_step > 1:
+        raise refusal(f"reward of a batch with n_step={batch.layout.n_step} sums several steps. Use n_step=1")
+    if not isinstance(extras, Mapping | None):
+        raise refusal(f"extras must be a dict by name, but are a {type(extras).__name__}")
+    if undeclared := [name for name in extras or () if name not in schema.extras]:
+        raise refusal(f"extra {names_in_words(undeclared)} was not declared with the store")
+
+    rows, is_written = _rows_of(batch, schema)
+    values = _Values(schema, rows["agent"], is_written)
+    new_reward = None if reward is None else values.checked("reward", _REWARD, reward, must_be_finite=True)[0]
+    new_extras = {
+        name: values.checked(f"extra {name!r}", SpaceSpec(schema.extras[name]), value, must_be_finite=False)
+        for name, value in (extras or {}).items()
+    }
+    rewrite(rings, rows[is_written], new_reward, new_extras)
+
+
+def _rows_of(batch: FieldValues, schema: Schema) -> tuple[np.ndarray, np.ndarray]:
+    """The row behind each entry of the batch's `reward`, and whether it is a step to write."""
+    index = batch["_steps"] if batch.has_time else as_index(batch["index"], "batch.index")
+    if not batch.has_time and index.shape != batch.leading_shape("index"):
+        raise refusal(f"batch.index has been changed to shape {index.shape}, so the batch's steps are not known")
+    agents = len(schema.agents)
+    rows = np.empty(batch.leading_shape("reward"), ROW)
+    rows["lane"] = lane_of(index, schema.lanes)
+    rows["count"] = count_of(index, agents, schema.lanes)
+    if batch.layout.joint:  # An index names only the team's first agent.
+        rows["agent"].T[...] = [schema.numbers[agent] for agent in batch.layout.agents]
+    else:
+        rows["agent"] = agent_of(index, agents, schema.lanes)
+    return rows, (index >= 0) & (batch["_age"] >= 0)
+
+
+class _Values:
+    """Checks values that have the axes of a batch's `reward`. What is not written may hold anything."""
+
+    def __init__(self, schema: Schema, agents: np.ndarray, is_written: np.ndarray) -> None:
+        self._schema = schema
+        self._agents = agents
+        self._is_written = is_written
+
+    def checked(self, label: str, spec: SpaceSpec, value: Tree, *, must_be_finite: bool) -> list[np.ndarray]:
+        """One array per leaf, with the written entries one after the other."""
+        try:
+            arrays = _converted(spec, value, self._is_written, must_be_finite)
+        except DoesNotFit as problem:
+            raise self._refusal(label, spec, value, must_be_finite, problem) from None
+        return [array[self._is_written] for array in arrays]
+
+    def _refusal(self, label: str, spec: SpaceSpec, value: Tree, must_be_finite: bool, problem: Exception) -> Exception:
+        """Name the first agent whose own entries are wrong, or all if the shape is."""
+        agents = np.unique(self._agents).tolist()
+        problems = {}
+        for agent in agents:
+            try:
+                _converted(spec, value, self._is_written & (self._agents == agent), must_be_finite)
+            except DoesNotFit as own:
+                problems[self._schema.agents[agent]] = str(own)
+        first = next(iter(problems.values()), str(problem))
+        who = names_in_words(agent for agent, own in problems.items() if own == first)
+        return refusal(f"{label}{who and ' of ' + who}{first}")
+
+
+def _converted(spec: SpaceSpec, value: Tree, mask: np.ndarray, must_be_finite: bool) -> list[np.ndarray]:
+    """As `spec.convert`, with zeros where the mask is false."""
+    arrays = []
+    for leaf, part in zip(spec.leaves, spec.split(value), strict=True):
+        try:
+            array = to_numpy(part)
+        except (ValueError, TypeError) as error:
+            raise DoesNotFit(f"{leaf.where} is not an array of numbers ({error})") from None
+        if array.shape[: mask.ndim] == mask.shape:
+            array = array.copy()
+            array[~mask] = 0
+        array = leaf.convert(array, mask.shape)
+        if must_be_finite and not np.isfinite(array).all():
+            raise DoesNotFit(f" is {array[~np.isfinite(array)][0]}, not a finite float32")
+        arrays.append(array)
+    return arrays

@@ -1,0 +1,135 @@
+"""What a store needs to know of an environment: its kind, agents, spaces and number of copies."""
+
+import enum
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium
+import pettingzoo
+from gymnasium import spaces
+
+from marl_replay.common import names_in_words
+from marl_replay.schema.spaces import Agent, array_space
+from marl_replay.schema.trees import to_numpy
+
+ONLY_AGENT = "agent_0"
+
+
+class Kind(enum.Enum):
+    PARALLEL = enum.auto()
+    AEC = enum.auto()
+    SINGLE = enum.auto()
+    GYMNASIUM_VECTOR = enum.auto()
+    SUPERSUIT_VECTOR = enum.auto()
+
+
+@dataclass(frozen=True)
+class Description:
+    kind: Kind
+    observation_spaces: dict[Agent, spaces.Space]
+    action_spaces: dict[Agent, spaces.Space]
+    copies: int = 1
+
+
+def layers(env: Any) -> Iterator[Any]:
+    """The environment and all that it wraps, outermost first; of several copies, the first."""
+    while env is not None:
+        yield env
+        own = getattr(env, "__dict__", {})
+        inner = [own.get(name) for name in ("env", "aec_env", "par_env", "venv")] + own.get("vec_envs", [])[:1]
+        env = next((candidate for candidate in inner if hasattr(candidate, "step")), None)
+
+
+def kind_of(env: Any) -> Kind:
+    if isinstance(env, pettingzoo.ParallelEnv):
+        return Kind.PARALLEL
+    if isinstance(env, pettingzoo.AECEnv):
+        return Kind.AEC
+    if isinstance(env, gymnasium.Env):
+        return Kind.SINGLE
+    if isinstance(env, gymnasium.vector.VectorEnv):
+        return Kind.GYMNASIUM_VECTOR if hasattr(env, "single_observation_space") else Kind.SUPERSUIT_VECTOR
+    if hasattr(env, "step_wait"):
+        raise ValueError(
+            f"{type(env).__name__} merges termination and truncation, as the stable_baselines3 base class does. "
+            'Record the vector environment made with base_class="gymnasium", and put SuperSuit\'s '
+            "SB3VecEnvWrapper around the recorder."
+        )
+    raise TypeError(f"A PettingZoo or Gymnasium environment is needed, but this is a {type(env).__name__}.")
+
+
+def describe(env: Any, agents: Iterable[Agent] | None) -> Description:
+    kind = kind_of(env)
+    if isinstance(agents, str):
+        raise ValueError(f"agents must be a list of names, but is {agents!r}.")
+    names = None if agents is None else list(agents)
+    if names is not None and (not names or len(set(names)) < len(names)):
+        raise ValueError(f"agents must name at least one agent, and each once, but is {names}.")
+    if kind in (Kind.PARALLEL, Kind.AEC):
+        possible = getattr(env, "possible_agents", None)
+        if names is None and possible is None:
+            raise ValueError("This environment has no possible_agents: name the agents to record with agents=[...].")
+        if names and possible is not None and (unknown := set(names) - set(possible)):
+            raise ValueError(f"agents names {names_in_words(unknown)}; possible are {names_in_words(possible)}.")
+        names = names or list(possible or ())
+        return Description(kind, {a: env.observation_space(a) for a in names}, {a: env.action_space(a) for a in names})
+    if kind is Kind.SUPERSUIT_VECTOR:
+        names = _agents_of_one_copy(env, names)
+    elif names and len(names) > 1:
+        raise ValueError(f"A Gymnasium environment has one agent, but agents names {len(names)}.")
+    names = names or [ONLY_AGENT]
+    prefix = "single_" if kind is Kind.GYMNASIUM_VECTOR else ""
+    observation = getattr(env, f"{prefix}observation_space")
+    action = getattr(env, f"{prefix}action_space")
+    copies = 1 if kind is Kind.SINGLE else env.num_envs // len(names)
+    return Description(kind, dict.fromkeys(names, observation), dict.fromkeys(names, action), copies)
+
+
+def _agents_of_one_copy(env: Any, names: list[Agent] | None) -> list[Agent]:
+    """The agents of one copy of a SuperSuit vector environment, in the order of its arrays."""
+    inner = next((layer for layer in layers(env) if isinstance(layer, pettingzoo.ParallelEnv)), None)
+    if inner is not None:
+        possible = list(inner.possible_agents)
+        if names is not None and names != possible:
+            raise ValueError(f"agents must be this environment's, in order: {names_in_words(possible)}.")
+        return possible
+    if names is None and hasattr(env, "vec_envs"):  # Copies of a Gymnasium environment.
+        return [ONLY_AGENT]
+    if names is None:
+        raise ValueError(
+            "This vector environment's worker processes hide the agents' names: pass agents=env.possible_agents, "
+            "taken from the parallel environment."
+        )
+    per_worker = getattr(env, "idx_starts", [env.num_envs])
+    if any(start % len(names) for start in per_worker):
+        raise ValueError(f"agents has {len(names)} names, which do not divide the {env.num_envs} entries into copies.")
+    return names
+
+
+def store_arguments(env: Any, state: bool, agents: Iterable[Agent] | None, options: dict[str, Any]) -> tuple[Any, ...]:
+    """The observation spaces, action spaces and options of a store for this environment."""
+    found = describe(env, agents)
+    options = {"lanes": found.copies, "turn_based": found.kind is Kind.AEC, **options}
+    if state and options.get("state_space") is None:
+        options["state_space"] = _state_space(env, found.kind)
+    return found.observation_spaces, found.action_spaces, options
+
+
+def _state_space(env: Any, kind: Kind) -> spaces.Space:
+    if kind is Kind.SUPERSUIT_VECTOR:
+        raise ValueError(
+            "state=True cannot work on a SuperSuit vector environment, which resets a copy before its final "
+            "state() can be read. Record each parallel environment into a lane of one store: "
+            "mr.record(env, store=store, lane=i, state=True)."
+        )
+    if (space := getattr(env, "state_space", None)) is not None:
+        return space
+    try:
+        example = to_numpy(env.state())
+        return array_space(example.shape, example.dtype)
+    except Exception as error:
+        raise ValueError(
+            f"state=True needs a state_space, or a state() that works now, but that raised {error!r}. "
+            "Reset the environment first, or pass state_space=."
+        ) from error

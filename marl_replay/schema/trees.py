@@ -1,0 +1,33 @@
+"""Values in the shape of a Dict or Tuple space."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+Tree: TypeAlias = Any
+"""An array or tensor, or dicts and tuples of them. The arrays are its *leaves*."""
+
+
+def map_tree(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
+    if isinstance(tree, dict):
+        return {key: map_tree(function, tree[key], *[other[key] for other in others]) for key in tree}
+    if isinstance(tree, tuple):
+        return tuple(map_tree(function, *parts) for parts in zip(tree, *others, strict=True))
+    return function(tree, *others)
+
+
+def leaves_of(tree: Tree) -> list[Any]:
+    if isinstance(tree, dict | tuple):
+        return [leaf for part in (tree.values() if isinstance(tree, dict) else tree) for leaf in leaves_of(part)]
+    return [tree]
+
+
+def to_numpy(value: Any) -> np.ndarray:
+    """Numbers, lists and tensors (on any device, with gradients) as an array, without importing torch."""
+    if hasattr(value, "detach"):
+        value = value.detach().cpu()
+        return (value.float() if str(value.dtype) == "torch.bfloat16" else value).numpy()
+    if isinstance(value, list | tuple) and any(not isinstance(item, int | float) for item in value):
+        value = [to_numpy(item) for item in value]
+    return np.asarray(value)
