@@ -18,6 +18,8 @@ STEP_FIELDS += [
     "alive",
     "next_alive",
     "team_discount",
+    "t",
+    "window",
 ]
 ROUNDED = {"reward", "discount", "team_discount"}
 
@@ -69,6 +71,7 @@ class Comparison:
         self.check_all(steps)
         self.check_batch(self.sampler.sample(draws))
         self.check_batch(self.sampler.sample_sequences(draws // 2, 3, burn_in=2), burn_in=2)
+        self.check_get()
         if poorest(episodes := reader.episodes()):
             batch = self.sampler.sample_episodes(2)
             drawn = [self.by_index[index] for index in batch.index.ravel()]
@@ -91,6 +94,26 @@ class Comparison:
             assert batch.weight is None
             self.check_batch(batch)
 
+    def check_get(self):
+        """Of all integers up to well beyond the newest index, `get` takes the drawable steps' and no other."""
+        independent = self.kind == "independent"
+        integers = np.arange(-20, max(self.by_index) + 50)
+        pools = self.reader.teams if independent else [None]
+        own = [[index for index, step in self.by_index.items() if pool in (None, step[0])] for pool in pools]
+
+        def shaped(rows):
+            return np.array(rows if independent else rows[0])
+
+        can_get = self.sampler.can_get(shaped([integers] * len(pools)))
+        assert_same("can_get", can_get, shaped([np.isin(integers, indices) for indices in own]))
+        ends = shaped([[indices[-1], indices[0]] for indices in own])
+        for batch, burn_in in ((self.sampler.get(ends), None), (self.sampler.get_sequences(ends, 2, burn_in=1), 1)):
+            assert_same("index", batch.index, ends)
+            assert batch.weight is None and batch.relabeled is None
+            self.check_batch(batch, burn_in)
+        if not independent:
+            assert self.sampler.indices().tolist() == own[0]
+
     def check_latest(self):
         everywhere = self.sampler.latest(lane=None)
         for lane in range(self.log.lanes):
@@ -105,6 +128,7 @@ class Comparison:
         for lead in self.agents if self.kind == "independent" else self.agents[:1]:
             for i, index in enumerate(parts[lead].index.tolist()):
                 step = self.by_index[index]
+                assert_same("lane", parts[lead].lane[i], np.int64(step[1]))
                 if self.kind == "agent":
                     assert step[0] == (self.agents[batch.agent_index[i]],)
                 elif self.kind == "independent":
@@ -134,7 +158,7 @@ class Comparison:
             part, wanted = parts[agent], [own[agent] | shared for own, shared in cells]
             assert part.valid[i].tolist() == [row is not None for row in rows], "valid"
             for position in range(len(rows)):
-                assert_cell(part, (i, position), wanted[position], [*STEP_FIELDS, "first"])
+                assert_cell(part, (i, position), wanted[position], [*STEP_FIELDS, "first", "team_first"])
             if self.reader.n_step > 1:
                 assert part.trajectory is None
                 continue

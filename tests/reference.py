@@ -124,6 +124,14 @@ class Log:
         for key, rows in self.written.items():
             self.floor[key] = max(rows - 1, 0)
 
+    def rewrite(self, agent, lane, row, reward, extras):
+        """Give a step new values, unless it is gone."""
+        for life in self.lives:
+            t = row - life.row
+            if (life.agent, life.lane) == (agent, lane) and 0 <= t < life.T and self.holds(life, t):
+                life.r[t] = life.r[t] if reward is None else float(np.float32(reward))
+                life.extras[t] |= {name: cast(self.extra_spaces[name], value) for name, value in extras.items()}
+
     def oldest(self, life):
         """The oldest row of the life's track that has not been overwritten."""
         return max(self.written[life.lane, life.agent] - self.block, 0)
@@ -288,6 +296,8 @@ class Reader:
             fields["terminated"], fields["truncated"] = (np.bool_(end == "terminated"), np.bool_(end == "truncated"))
             fields["discount"] = np.float32(self.gamma**m if life and end != "terminated" else 0)
             fields["first"] = np.bool_(life is not None and t == 0)
+            fields["t"] = np.int32(t)
+            fields["window"] = np.int32(m if life else 0)
             if log.extra_spaces:
                 fields["extras"] = cast(spaces.Dict(log.extra_spaces), life.extras[t] if life else None)
             if self.joint:
@@ -295,6 +305,7 @@ class Reader:
                 fields["next_alive"] = np.bool_(later[0] is not None and end != "terminated")
         shared = {}
         if self.joint:
+            shared["team_first"] = np.bool_(bool(acting) and self.episode_rows(team, lane, row)[0] == row)
             shared["team_discount"] = np.float32(self.gamma**m * any(p["next_alive"] for p in parts.values()))
         if self.joint and log.state_space is not None:
             life, t = next(iter(acting.values()), (None, 0))
@@ -314,10 +325,10 @@ class Reader:
 
     def latest(self, lane):
         lives = {agent: self.log.open.get((lane, agent)) for agent in self.agents}
-        parts = {
-            agent: {**self.sight(agent, life, life.T if life else 0), "alive": np.bool_(life is not None)}
-            for agent, life in lives.items()
-        }
+        parts = {}
+        for agent, life in lives.items():
+            t = life.T if life else 0
+            parts[agent] = {**self.sight(agent, life, t), "t": np.int32(t), "alive": np.bool_(life is not None)}
         shared = {}
         if self.joint and self.log.state_space is not None:
             life = next((life for life in lives.values() if life), None)

@@ -220,6 +220,34 @@ def test_every_field_is_what_a_local_sampler_gives(turn_based):
                         assert_same(name, got, wanted)
 
 
+def test_a_transform_runs_in_the_learner_and_lanes_are_numbered_over_all_collectors():
+    def mark(batch):
+        return batch.replace(reward=batch.reward + os.getpid())
+
+    with sharded(numbers_store(), collectors=3, shards=2, lanes=2) as service:
+        for collector in range(3):
+            writer = service.writer(collector)
+            live(live(writer, [2 * collector, 9]), [2 * collector + 1, 9], lane=1).flush()
+
+        batch = distributed.IndependentSampler(service, transform=mark, seed=0).sample(100)
+
+        assert batch.lane.tolist() == batch.obs.tolist() and set(batch.lane[0]) == set(range(6))
+        assert (batch.reward == os.getpid()).all()
+
+
+def test_what_needs_all_steps_in_one_process_is_refused_by_name():
+    with sharded(numbers_store(), collectors=1) as service:
+        sampler, on_writer = distributed.AgentSampler(service), mr.AgentSampler(live(service.writer(0), [0, 1]))
+
+        for name in ("indices", "get", "get_sequences", "can_get", "priorities", "write_back"):
+            with pytest.raises(NotImplementedError, match=name):
+                getattr(sampler, name)()
+        with pytest.raises(ValueError, match="selector"):
+            distributed.AgentSampler(service, selector=mr.Shuffled())
+        with pytest.raises(ValueError, match="write_back"):
+            on_writer.write_back(on_writer.all(), reward=[1])
+
+
 def test_a_chunk_sent_twice_is_stored_once_and_a_gap_joins_nothing(ray):
     with sharded(numbers_store(), collectors=1) as service:
         writer, shard, chunks = service.writer(0), service._shards[0], []

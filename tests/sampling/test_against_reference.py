@@ -9,6 +9,7 @@ from tests.compare import Comparison
 from tests.play import DONE, SEEN, RandomPlay, goal_reward, reached
 
 KINDS = st.tuples(st.sampled_from(sorted(SEEN)), st.sampled_from(sorted(DONE)))
+WAYS_TO_CHOOSE = [{}, {"priority": mr.Priority()}, {"selector": mr.Recent(2)}, {"selector": mr.Shuffled()}]
 
 
 @st.composite
@@ -45,7 +46,7 @@ def cases(draw, kind, goals):
         "gamma": draw(st.sampled_from([0.5, 0.99, 1, 0])),
         "delay": draw(st.none() | delays | by_agent),
         "prev_action": draw(st.booleans()),
-        "priority": draw(st.sampled_from([None, mr.Priority()])),
+        **draw(st.sampled_from(WAYS_TO_CHOOSE)),
         "seed": 0,
     }
     if goals:
