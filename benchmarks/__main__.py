@@ -20,7 +20,7 @@ from benchmarks.timing import OURS, Row
 
 ROOT = Path(__file__).parents[1]
 PARTS = {
-    **dict.fromkeys(("independent", "joint", "priorities", "sequences", "options", "pixels"), "sampling"),
+    **dict.fromkeys(("independent", "joint", "priorities", "sequences", "options", "choosing", "pixels"), "sampling"),
     "hindsight": "hindsight",
     **dict.fromkeys(("add", "recording", "saving", "first_batch"), "writing"),
     "shards": "shards",

@@ -182,6 +182,28 @@ def options():
     )
 
 
+def choosing():
+    """Fetching given steps, and a selector in Python. Each `get` has other steps, so they are not in the cache."""
+    store = full_store(MAIN)
+    for label, kind, agent in (("one agent", mr.AgentSampler, "agent_0"), ("3 agents", mr.IndependentSampler, None)):
+        sampler = kind(store, agent)
+        indices = itertools.cycle([sampler.sample(BATCH).index.copy() for _ in range(4096)])
+        selecting = kind(store, agent, selector=_AnyStep())
+        contenders = {
+            "get": lambda: fields(sampler.get(next(indices))),  # noqa: B023
+            "sample": lambda: fields(sampler.sample(BATCH)),  # noqa: B023
+        }
+        yield against_own(f"`get`, {label}", contenders, 1.3)
+        times = race({"selector": lambda: fields(selecting.sample(BATCH)), "uniform": contenders["sample"]})  # noqa: B023
+        more = times["selector"] - times["uniform"]
+        yield Row(f"A selector in Python, {label}", more, "µs more than uniform", at_most=50, measured=times)
+
+
+class _AnyStep(mr.Selector):
+    def select(self, steps, n, rng):
+        return steps[rng.integers(len(steps), size=n)]
+
+
 def pistonball(**options) -> mr.Store:
     """Real frames, grey at 84x84: 20 agents for 400 steps of random play."""
     env = pettingzoo.make("parallel", "butterfly/pistonball-v6", continuous=False)

@@ -1,18 +1,35 @@
-"""The store and a per-agent sampler in your own loop, without the recording wrapper.
+"""The store and a per-agent sampler in your own loop, with a selector of your own, and without the recording wrapper.
 
 python examples/custom_sampler.py
 """
 
+import numpy as np
 import torch
 from mpe2 import simple_spread_v4
 from torch import nn
 
-from marl_replay import AgentSampler, Store
+from marl_replay import AgentSampler, Selector, Store
+
+
+class PartlyFresh(Selector):
+    """A quarter of each batch is from the newest steps, and the rest from all."""
+
+    def __init__(self, newest):
+        self.newest = newest
+
+    def select(self, steps, n, rng):
+        recent = steps.newest(self.newest)
+        fresh = recent[rng.integers(len(recent), size=n // 4)]
+        others = steps[rng.integers(len(steps), size=n - len(fresh))]
+        return np.concatenate([fresh, others])
+
 
 torch.set_num_threads(1)
 env = simple_spread_v4.parallel_env()
 store = Store.for_env(env, capacity=10_000)
-sampler = AgentSampler(store, "agent_0", history=4, n_step=3, gamma=0.9, seed=0, device="cpu")
+sampler = AgentSampler(
+    store, "agent_0", history=4, n_step=3, gamma=0.9, selector=PartlyFresh(100), seed=0, device="cpu"
+)
 
 # What the random policy is worth to agent_0, from its last four observations.
 value = nn.Sequential(nn.Flatten(), nn.Linear(4 * 18, 64), nn.ReLU(), nn.Linear(64, 1), nn.Flatten(0))

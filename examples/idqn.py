@@ -99,7 +99,6 @@ class Learner:
             history=args.history,
             n_step=args.n_step,
             gamma=args.gamma,
-            delay=None if isinstance(seen, spaces.Box) else 0,  # Gives augmented_obs: any space as one vector.
             priority=mr.Priority() if args.prioritized else None,
             seed=seed,
             device=args.device,
@@ -108,14 +107,14 @@ class Learner:
         self.target = copy.deepcopy(self.q)
         self.optimizer = torch.optim.Adam(self.q.parameters(), args.learning_rate, fused=True)
 
-    def inputs(self, obs: torch.Tensor, flattened: torch.Tensor | None) -> torch.Tensor:
-        return obs / 255 if self.args.cnn else obs.float() if flattened is None else flattened
+    def inputs(self, batch: mr.Batch, field: str) -> torch.Tensor:
+        return getattr(batch, field) / 255 if self.args.cnn else batch.vector(field)
 
     @torch.no_grad()
     def act(self, sampler: mr.AgentSampler, epsilon: float) -> dict:
         """For each agent, an action per lane of the sampler's store."""
         now = sampler.latest(lane=None)
-        inputs = self.inputs(now.obs, now.augmented_obs)
+        inputs = self.inputs(now, "obs")
         values = self.q(inputs.flatten(0, 1)).unflatten(0, inputs.shape[:2])
         values = torch.where(torch.rand_like(values[..., :1]) < epsilon, torch.rand_like(values), values)
         actions = legal(values, now.action_mask).argmax(-1) + int(self.choices.start)
@@ -127,11 +126,11 @@ class Learner:
             self.sampler.beta = 0.4 + 0.6 * progress
         batch = self.sampler.sample(args.batch_size)
         with torch.no_grad():
-            after = self.inputs(batch.next_obs, batch.next_augmented_obs)
+            after = self.inputs(batch, "next_obs")
             best = legal(self.q(after), batch.next_action_mask).argmax(-1, keepdim=True)
             target = batch.reward + batch.discount * self.target(after).gather(-1, best)[:, 0]
         taken = (batch.action.long() - int(self.choices.start))[:, None]
-        errors = self.q(self.inputs(batch.obs, batch.augmented_obs)).gather(-1, taken)[:, 0] - target
+        errors = self.q(self.inputs(batch, "obs")).gather(-1, taken)[:, 0] - target
         losses = nn.functional.huber_loss(errors, 0 * target, reduction="none") if args.huber else errors.square()
         loss = (losses * (batch.weight if args.prioritized else 1)).mean()
         self.optimizer.param_groups[0]["lr"] = args.learning_rate * (1 - progress)
