@@ -6,7 +6,7 @@ from typing import Any
 import marl_replay.batch.derived  # noqa: F401  It adds the derived fields to FIELDS.
 from marl_replay.batch import assigning, joining, moving, parts, tensordict, vectors
 from marl_replay.batch.device import Device
-from marl_replay.batch.fields import FIELDS
+from marl_replay.batch.fields import FIELDS, check_field
 from marl_replay.batch.values import ByAgent, FieldValues
 from marl_replay.common import names_in_words
 from marl_replay.schema import Agent, Tree, map_tree
@@ -239,5 +239,7 @@ def _field_property(name: str) -> property:
 
 
 _VALUE_FIELDS = [name for name, field in FIELDS.items() if not field.is_hidden and name != "trajectory"]
-for _name in (*_VALUE_FIELDS, "trajectory"):
-    setattr(Batch, _name, _field_property(_name))
+for _field in FIELDS.values():
+    check_field(_field, taken_names=vars(Batch))
+    if not _field.is_hidden:
+        setattr(Batch, _field.name, _field_property(_field.name))

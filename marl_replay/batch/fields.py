@@ -4,7 +4,7 @@ A field whose name begins with an underscore is *hidden*. Users never see it, an
 host, whatever the batch's device.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -37,6 +37,10 @@ class Field:
     @property
     def is_hidden(self) -> bool:
         return self.name.startswith("_")
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        return self.needs + self.may_use
 
 
 NO_STEP = -1
@@ -84,9 +88,22 @@ def derived(
     """Make a function of a batch's `FieldValues` the field `batch.<name>`. The arguments are those of `Field`."""
 
     def register(compute: _Function) -> _Function:
+        if not compute.__module__.startswith("marl_replay.batch.derived."):
+            raise ValueError(f"The field {name!r} must be defined in a file of marl_replay/batch/derived/.")
         if name in FIELDS:
             raise ValueError(f"There is already a field {name!r}.")
         FIELDS[name] = Field(name, compute=compute, needs=tuple(needs), may_use=tuple(may_use), **traits)
         return compute
 
     return register
+
+
+def check_field(field: Field, taken_names: Container[str]) -> None:
+    """Refuse a field that cannot work. All fields must have been defined."""
+    if field.name in taken_names:
+        raise ValueError(f"A field cannot be named {field.name!r}, since a batch has a member of that name.")
+    for name in field.inputs:
+        if name not in FIELDS:
+            raise ValueError(f"The field {field.name!r} is derived from {name!r}, but there is no such field.")
+        if field.of_team and not FIELDS[name].of_team:
+            raise ValueError(f"The team's field {field.name!r} cannot be derived from {name!r}, which is an agent's.")

@@ -1,7 +1,7 @@
 """The one place where a batch's values are kept. Every reader goes through it, so all see the same."""
 
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -73,14 +73,13 @@ class FieldValues:
     def __setitem__(self, name: str, value: Tree) -> None:
         self.stored[name] = value
         for other in list(self._derived):
-            if name in (other, *FIELDS[other].needs, *FIELDS[other].may_use):
+            if name in (other, *FIELDS[other].inputs):
                 del self._derived[other]
 
     # Derived fields
 
     def _inputs(self, name: str) -> list[Any]:
-        field = FIELDS[name]
-        return leaves_of(tuple(self[need] for need in field.needs + field.may_use))
+        return leaves_of(tuple(self[need] for need in FIELDS[name].inputs))
 
     def _is_current(self, name: str) -> bool:
         """It is not after `batch.obs[key] = x`, which changes a dict and so passes by `__setitem__`."""
@@ -99,22 +98,36 @@ class FieldValues:
         return {name: self._derived[name].value for name in list(self._derived) if self._is_current(name)}
 
     def _compute(self, field: Field, compute: Callable[["FieldValues"], Tree]) -> Tree:
-        value = self.for_each_kind(compute, field.needs, field.uses_spaces)
+        def checked(values: FieldValues) -> Tree:
+            result = compute(_Inputs(values, field))
+            wanted = values.leading_shape(field.name)
+            for leaf in leaves_of(result):
+                if hasattr(leaf, "dtype") and tuple(leaf.shape[: len(wanted)]) != wanted:
+                    raise ValueError(f"{field.name} came out with shape {tuple(leaf.shape)}, but must begin {wanted}.")
+            return result
+
+        value = self.for_each_kind(checked, field.needs, field.uses_spaces, field.may_use)
         device = self.device
         if device is None or field.is_hidden:
             return value
         return map_leaves(lambda leaf: device.move(leaf) if isinstance(leaf, np.ndarray) else leaf, value)
 
-    def for_each_kind(self, compute: Callable[["FieldValues"], Tree], needs: Iterable[str], uses_spaces: bool) -> Tree:
+    def for_each_kind(
+        self,
+        compute: Callable[["FieldValues"], Tree],
+        needs: Sequence[str],
+        uses_spaces: bool,
+        may_use: Sequence[str] = (),
+    ) -> Tree:
         """`compute(self)`, or agent by agent if they differ in what it `needs` or, where it matters, in spaces."""
-        inputs = {name: self[name] for name in needs}
-        differ = any(isinstance(value, ByAgent) for value in inputs.values())
+        differ = any(isinstance(self[name], ByAgent) for name in needs)
         if not self.layout.agent_axis or not (differ or (uses_spaces and not self.layout.members_are_alike)):
             return compute(self)
+        inputs = {name: self[name] for name in (*needs, *may_use)}
         parts = {}
         for agent, position in self.layout.positions.items():
             own = {name: self.part(name, value, position) for name, value in inputs.items()}
-            is_complete = all(own[name] is not None for name, value in inputs.items() if value is not None)
+            is_complete = all(own[name] is not None for name in needs if inputs[name] is not None)
             part = FieldValues(self.layout.of_agent(position), self.shape, own, self.device)
             parts[agent] = compute(part) if is_complete else None
         return stack_agents(parts)
@@ -181,6 +194,19 @@ class FieldValues:
             lambda trajectory: trajectory.with_leaves(change, **traits),
             **traits,
         )
+
+
+class _Inputs(FieldValues):
+    """What a derived field's function is given. Reading more than it has declared would leave it stale later."""
+
+    def __init__(self, values: FieldValues, field: Field) -> None:
+        super().__init__(values.layout, values.shape, {name: values[name] for name in field.inputs}, values.device)
+        self._reader = field.name
+
+    def __getitem__(self, name: str) -> Tree:
+        if name not in self.stored:
+            raise ValueError(f"The field {self._reader!r} reads {name!r}, which is not in its needs or may_use.")
+        return self.stored[name]
 
 
 def map_leaves(change: Callable[[Any], Any], value: Tree) -> Tree:

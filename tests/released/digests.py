@@ -4,9 +4,10 @@ import hashlib
 
 import numpy as np
 
-from tests.compare import STEP_FIELDS
-
-FIELDS = [*STEP_FIELDS, "index", "weight", "agent_index", "valid", "first", "relabeled"]
+FIELDS = ["obs", "action_mask", "state", "prev_action", "delayed_obs", "recent_actions", "augmented_obs"]
+FIELDS += [f"next_{name}" for name in FIELDS]
+FIELDS += ["action", "reward", "terminated", "truncated", "discount", "extras", "alive", "next_alive", "team_discount"]
+FIELDS += ["index", "weight", "agent_index", "valid", "first", "relabeled"]
 TRAJECTORY = ["obs", "action_mask", "state", "prev_action", "valid"]
 
 

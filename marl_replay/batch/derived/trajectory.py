@@ -17,7 +17,7 @@ _NEXT_OF = {
 }
 
 
-@derived("trajectory", needs=["valid"], may_use=[*_NEXT_OF, *_NEXT_OF.values()])
+@derived("trajectory", needs=["valid"], may_use=[*_NEXT_OF, *_NEXT_OF.values(), "_steps"])
 def trajectory(values: FieldValues) -> FieldValues | None:
     if values.layout.n_step != 1 or not values.layout.has_steps:
         return None
