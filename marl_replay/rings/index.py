@@ -25,4 +25,4 @@ def agent_of(index: Any, agents: int, lanes: int) -> Any:
 
 @shared_helper
 def count_of(index: Any, agents: int, lanes: int) -> Any:
-    return index // lanes // agents
+    return index // (lanes * agents)

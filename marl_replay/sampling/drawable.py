@@ -15,16 +15,14 @@ import numpy as np
 
 from marl_replay.common import names_in_words
 from marl_replay.errors import NotEnoughData
-from marl_replay.kernels import ArrayOf, kernel, load_u8, prefetch, store_u8, unsigned
+from marl_replay.kernels import ArrayOf, kernel, load_u8, prefetch, store_u8
 from marl_replay.rings import (
     RingArrays,
     Rings,
     agent_of,
-    count_of,
     encode_index,
     header_address,
     header_of,
-    lane_of,
     zeros,
 )
 from marl_replay.sampling.picks import PICK, Picks
@@ -35,6 +33,8 @@ from marl_replay.sampling.spans import (
     bit_address,
     is_drawable,
     opens_episode,
+    ring_and_count,
+    set_pick,
     span_of,
 )
 
@@ -60,20 +60,24 @@ class DrawableSteps:
         self.pools = pools
         schema = rings.schema
         members = np.array(teams, np.int64)
-        by_ring = np.zeros(len(teams) * schema.lanes, RING_STEPS)
+        total = len(teams) * schema.lanes
+        by_ring = np.zeros(total, RING_STEPS)
         by_ring["agent"] = members[:, 0].repeat(schema.lanes)
         by_ring["lane"] = np.tile(np.arange(schema.lanes), len(teams))
         first_ring = np.full(len(schema.agents), -1, np.int64)
         first_ring[members[:, 0]] = np.arange(len(teams)) * schema.lanes
+        ring_of = np.full(len(schema.agents) * schema.lanes, -1, np.int64)
+        ring_of[encode_index(by_ring["agent"], by_ring["lane"], 0, len(schema.agents), schema.lanes)] = range(total)
         self.arrays = DrawableArrays(
             by_ring=by_ring,
-            spans=np.zeros((len(by_ring), 4), SPAN),
-            bits=zeros((len(by_ring), 1 << (schema.ring_size // 8).bit_length()), np.uint8, len(by_ring)),
+            spans=np.zeros((total, 4), SPAN),
+            bits=zeros((total, 1 << (schema.ring_size // 8).bit_length()), np.uint8, total),
             teams=members,
             first_ring=first_ring,
+            ring_of=ring_of,
             lookback=lookback,
             lanes=schema.lanes,
-            rings_per_pool=len(by_ring) // pools,
+            rings_per_pool=total // pools,
             joint=joint,
             n_step=n_step,
         )
@@ -99,7 +103,8 @@ class DrawableSteps:
 
     def require_steps(self) -> None:
         """Refresh, and raise `NotEnoughData` if a pool is empty."""
-        self.refresh()
+        if self.version != self.rings.version[0]:
+            self.refresh()
         if not self.least:
             self.require(self.totals("steps_up_to"), "step that can be drawn")
 
@@ -163,27 +168,21 @@ def ranges(starts: np.ndarray, stops: np.ndarray) -> tuple[Any, Any]:
 def _look_up(
     drawable: DrawableArrays, index: Annotated[np.ndarray, ArrayOf(np.int64, 2)], first_pool: int, picks: Picks
 ) -> bool:
-    agents = unsigned(len(drawable.first_ring))
-    lanes = unsigned(drawable.lanes)
     all_found = True
     for row in range(len(index)):
         low = 0 if first_pool == ANY_POOL else (first_pool + row) * drawable.rings_per_pool
         high = len(drawable.by_ring) if first_pool == ANY_POOL else low + drawable.rings_per_pool
-        for i in range(index.shape[1]):
-            value = index[row, i]
-            pick = picks[row, i]
-            pick.agent = agent_of(unsigned(value), agents, lanes)
-            pick.lane = lane_of(unsigned(value), lanes)
-            pick.count = count_of(unsigned(value), agents, lanes)
-            pick.limit = drawable.n_step
-            first_ring = drawable.first_ring[pick.agent]
-            if (
-                value < 0
-                or not low <= first_ring < high
-                or not is_drawable(drawable, first_ring + pick.lane, pick.count)
-            ):
-                pick.count = -1
-                all_found = False
+        own = picks[row]
+        for i in range(len(own)):
+            ring, count = ring_and_count(drawable, index[row, i])
+            own[i].lane = ring  # Until the next loop, which finds the prefetched bit in the cache.
+            own[i].count = count
+            prefetch(bit_address(drawable, ring, count))
+        for i in range(len(own)):
+            ring = own[i].lane
+            is_found = low <= ring < high and is_drawable(drawable, ring, own[i].count)
+            set_pick(own[i], drawable, ring if is_found else low, own[i].count if is_found else -1)
+            all_found &= is_found
     return all_found
 
 

@@ -32,12 +32,15 @@ class Fetcher:
         hindsight = options["hindsight"]
         self._relabeller = hindsight and Relabeller(drawable, random, hindsight, options["gamma"])
         self._stops_teams = layout.joint and layout.n_step > 1
+        self._copies_only = not (self._stops_teams or hindsight or is_listed)
         self._schema = self._rings.schema
         self._outputs: dict[Request, BatchOutputs] = {}
         self._plans: dict[tuple[object, ...], GatherPlan] = {}
         self._plan((1,), True, False, False)  # Agents that cannot be pooled are refused now.
 
     def steps(self, picks: Picks, weights: np.ndarray | None, relabel: bool = True) -> Batch:
+        if self._copies_only and weights is None:
+            return Batch(self._plan(picks.shape[1:], True, False, False).gather(picks, picks, _NO_GOALS, None))
         return self._gather(picks, picks, picks.shape[1:], weights, relabel)
 
     def sequences(
@@ -61,15 +64,14 @@ class Fetcher:
         relabelling = self._relabeller.prepare(picks, cells) if relabel and self._relabeller else None
         plan = self._plan(shape, True, relabelling is not None, weights is not None)
         finish = None
-        if relabelling or weights is not None or self._is_listed or cells is not picks:
-            finish = functools.partial(self._finish, picks, cells, shape[-1], weights, relabelling)
+        if relabelling or weights is not None or self._is_listed or (self._layout.joint and cells is not picks):
+            finish = functools.partial(self._finish, picks, cells, weights, relabelling)
         return Batch(plan.gather(picks, cells, relabelling.goals if relabelling else _NO_GOALS, finish))
 
     def _finish(
         self,
         picks: Picks,
         cells: Picks,
-        time: int,
         weights: np.ndarray | None,
         relabelling: Relabelling | None,
         fields: dict[str, np.ndarray],
@@ -80,8 +82,6 @@ class Fetcher:
             fields["weight"][...] = weights
         if "agent_index" in fields:
             fields["agent_index"][:] = drawable.first_ring[picks["agent"][0]] // drawable.lanes
-        if "_steps" in fields:
-            windows.name_cells.run(self._rings.arrays, picks, cells, time, fields["_steps"].ravel())
         if "team_first" in fields:
             windows.mark_episode_starts.run(self._rings.arrays, drawable, cells, fields["team_first"].ravel())
         if relabelling and self._relabeller:

@@ -1,11 +1,10 @@
-"""A sampler's random numbers: one SplitMix64 stream, whose whole state is one integer."""
+"""A sampler's random numbers. Kernels take them from a SplitMix64 stream, whose whole state is one integer."""
 
-import functools
 from typing import Annotated, TypeAlias
 
 import numpy as np
 
-from marl_replay.kernels import ArrayOf, helper, kernel
+from marl_replay.kernels import ArrayOf, helper
 
 RandomState: TypeAlias = Annotated[np.ndarray, ArrayOf(np.uint64)]
 
@@ -13,6 +12,8 @@ RandomState: TypeAlias = Annotated[np.ndarray, ArrayOf(np.uint64)]
 class RandomStream:
     def __init__(self, seed: int | None) -> None:
         self.state: RandomState = np.random.SeedSequence(seed).generate_state(1, np.uint64)
+        self.generator = np.random.default_rng(self.state)
+        """For selectors. It has a state of its own, since seeding it for each draw would take too long."""
 
     def restart(self, state: int) -> None:
         self.state[0] = state
@@ -20,18 +21,7 @@ class RandomStream:
     def branch(self, salt: int) -> None:
         """Go on with other numbers than a copy of this stream that is given another `salt`."""
         self.state[:] = np.random.SeedSequence([int(self.state[0]), salt]).generate_state(1, np.uint64)
-
-    def generator(self) -> np.random.Generator:
-        """A NumPy generator that is seeded from this stream. Each call seeds the same object again."""
-        generator, state = self._generator
-        state["state"]["state"] = _next_bits.run(self.state) << 64 | _next_bits.run(self.state)
-        generator.bit_generator.state = state
-        return generator
-
-    @functools.cached_property
-    def _generator(self) -> tuple[np.random.Generator, dict]:
-        state = dict(np.random.PCG64(0).state)
-        return np.random.Generator(np.random.PCG64(int(self.state[0]))), state
+        self.generator = np.random.default_rng(self.state)
 
 
 @helper
@@ -52,8 +42,3 @@ def uniform(random: RandomState) -> float:
 @helper
 def below(random: RandomState, bound: int) -> int:
     return int(uniform(random) * bound)
-
-
-@kernel
-def _next_bits(random: RandomState) -> int:
-    return int(uniform(random) * 2.0**52)

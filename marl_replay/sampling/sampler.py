@@ -53,7 +53,12 @@ class Sampler:
         device: None for NumPy arrays, a torch device for tensors.
 
     Attributes:
-        options, layout, drawable, selection, random: the sampler's parts, for adapters. See docs/architecture.md.
+        These are for adapters, and may change between releases.
+        options: all options, checked.
+        layout: what its batches know about themselves.
+        drawable: the steps that it may draw.
+        selection: what chooses among them.
+        random: its random numbers.
     """
 
     _joint = False
@@ -167,7 +172,8 @@ class Sampler:
         """
         if type(batch_size) is not int or batch_size < 1:
             batch_size = whole_number("batch_size", batch_size, 1)
-        return transformed(self.selection.draw(batch_size, self._fetcher.steps), self.options["transform"])
+        batch = self.selection.draw(batch_size, self._fetcher.steps)
+        return batch if self.options["transform"] is None else transformed(batch, self.transform)
 
     def sample_sequences(self, batch_size: int, length: int, *, burn_in: int = 0) -> Batch:
         """Draw steps as `sample` does, each with its neighbours in the same life (joint: episode).

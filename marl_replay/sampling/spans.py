@@ -9,8 +9,8 @@ from typing import Annotated
 
 import numpy as np
 
-from marl_replay.kernels import ArrayOf, Bound, Integers, Record, Records, address_of, helper, load_u8
-from marl_replay.rings import RingArrays, header_of
+from marl_replay.kernels import ArrayOf, Bound, Integers, Record, Records, address_of, helper, load_u8, signed, unsigned
+from marl_replay.rings import RingArrays, count_of, encode_index, header_of
 from marl_replay.schema import ACTED_BEFORE
 
 RING_STEPS = np.dtype(
@@ -49,11 +49,22 @@ class DrawableArrays(Bound):
     bits: Annotated[np.ndarray, ArrayOf(np.uint8, 2)]  # [rings, a power of two]. The counts wrap around.
     teams: Annotated[np.ndarray, ArrayOf(np.int64, 2)]  # [teams, members]
     first_ring: Integers  # By agent: the ring in lane 0 of the team whose first it is, or -1.
+    ring_of: Integers  # By the index of a row with the count 0: its ring, or -1.
     lookback: Integers  # By agent: how many rows before a step its fields reach.
     lanes: int
     rings_per_pool: int
     joint: bool
     n_step: int
+
+
+@helper
+def ring_and_count(drawable: DrawableArrays, index: int) -> tuple[int, int]:
+    """For any integer. The ring is -1 if the index is negative, or of an agent that has none."""
+    agents = unsigned(len(drawable.first_ring))
+    lanes = unsigned(drawable.lanes)
+    count = count_of(unsigned(index), agents, lanes)
+    ring = drawable.ring_of[unsigned(index) - encode_index(unsigned(0), unsigned(0), count, agents, lanes)]
+    return ring if index >= 0 else -1, signed(count)
 
 
 @helper
@@ -82,8 +93,8 @@ def span_of(drawable: DrawableArrays, ring: int, number: int) -> Record:
 
 
 @helper
-def find_span(drawable: DrawableArrays, ring: int, keys: np.ndarray, value: int) -> int:
-    """The number of the ring's last span whose key is at most `value`. `keys` is one field of the spans."""
+def spans_to_search(drawable: DrawableArrays, ring: int, keys: np.ndarray, value: int) -> tuple[int, int]:
+    """The first of some spans, and how many they are, among which the answer of `find_span` is."""
     wrap = keys.shape[1] - 1
     number = drawable.by_ring[ring].first_span
     size = drawable.by_ring[ring].end_span - number
@@ -93,13 +104,24 @@ def find_span(drawable: DrawableArrays, ring: int, keys: np.ndarray, value: int)
         guess = number + int((value - least) / (most - least) * (size - 1))
         low = max(guess - 2, number)
         high = min(guess + 2, number + size - 1)
-        if keys[ring, low & wrap] <= value < keys[ring, high & wrap]:
-            number = low
-            size = high - low
+        if (keys[ring, low & wrap] <= value) & (value < keys[ring, high & wrap]):
+            return low, high - low
+    return number, size
+
+
+@helper
+def halve_spans(ring: int, keys: np.ndarray, value: int, number: int, size: int) -> tuple[int, int]:
+    """Of the `size` spans from `number` on, the half in which the answer of `find_span` is."""
+    half = size >> 1
+    return number + half * (keys[ring, (number + half) & keys.shape[1] - 1] <= value), size - half
+
+
+@helper
+def find_span(drawable: DrawableArrays, ring: int, keys: np.ndarray, value: int) -> int:
+    """The number of the ring's last span whose key is at most `value`. `keys` is one field of the spans."""
+    number, size = spans_to_search(drawable, ring, keys, value)
     while size > 1:
-        half = size >> 1
-        number += half * (keys[ring, (number + half) & wrap] <= value)
-        size -= half
+        number, size = halve_spans(ring, keys, value, number, size)
     return number
 
 
@@ -122,7 +144,7 @@ def find_total(totals: np.ndarray, first: int, size: int, rank: int) -> int:
 
 @helper
 def set_pick(pick: Record, drawable: DrawableArrays, ring: int, count: int) -> None:
-    own = drawable.by_ring[np.uint64(ring)]
+    own = drawable.by_ring[unsigned(ring)]
     pick.agent = own.agent
     pick.lane = own.lane
     pick.count = count

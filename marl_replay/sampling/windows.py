@@ -7,17 +7,14 @@ from typing import Annotated, TypeAlias
 
 import numpy as np
 
-from marl_replay.batch import BURN_IN, NO_STEP
 from marl_replay.errors import NotEnoughData
-from marl_replay.kernels import ArrayOf, Integers, kernel, prefetch, signed
-from marl_replay.rings import RingArrays, encode_index, header_address, header_of
+from marl_replay.kernels import ArrayOf, helper, kernel, prefetch, signed
+from marl_replay.rings import RingArrays, header_address, header_of
 from marl_replay.sampling.drawable import DrawableSteps
 from marl_replay.sampling.picks import PICK, Picks
 from marl_replay.sampling.spans import DrawableArrays, bit_of, find_span, opens_episode, span_of
 from marl_replay.schema import OBSERVED
 
-_BOUNDS = np.dtype([("start", np.int64), ("stop", np.int64)], align=True)
-_Bounds: TypeAlias = Annotated[np.ndarray, ArrayOf(_BOUNDS, 2)]
 _Flags: TypeAlias = Annotated[np.ndarray, ArrayOf(bool)]
 
 
@@ -26,66 +23,51 @@ def sequence_cells(drawable: DrawableSteps, picks: Picks, burn_in: int, length: 
 
     Without a `length`, they reach to the end of the longest episode.
     """
-    bounds = np.empty(picks.shape, _BOUNDS)
-    longest = _find_bounds.run(drawable.arrays, picks, bounds)
-    time = burn_in + (length or longest)
+    time = burn_in + (length or _longest_rest.run(drawable.arrays, picks))
     cells = np.empty((len(picks), picks.shape[1] * time), PICK)
-    _unroll.run(drawable.arrays, picks, bounds, burn_in, time, cells)
+    _unroll.run(drawable.arrays, picks, burn_in, time, cells)
     return cells, time
 
 
+@helper
+def _episode_bounds(drawable: DrawableArrays, ring: int, count: int) -> tuple[int, int]:
+    """The counts `start <= count < stop` of the drawable part of a step's life or joint episode."""
+    own = drawable.by_ring[ring]
+    first = last = find_span(drawable, ring, drawable.spans.start, count)
+    episode = span_of(drawable, ring, first).episode
+    while drawable.joint and first > own.first_span and span_of(drawable, ring, first - 1).episode == episode:
+        first -= 1
+    while drawable.joint and last + 1 < own.end_span and span_of(drawable, ring, last + 1).episode == episode:
+        last += 1
+    return span_of(drawable, ring, first).start, span_of(drawable, ring, last).stop
+
+
 @kernel
-def _find_bounds(drawable: DrawableArrays, picks: Picks, bounds: _Bounds) -> int:
-    """The counts of the drawable part of each pick's life or joint episode. Returns the most steps to a stop."""
+def _longest_rest(drawable: DrawableArrays, picks: Picks) -> int:
+    """The most rows from a pick to the end of its episode."""
     longest = 0
     for pool in range(len(picks)):
-        for i in range(picks.shape[1]):
-            pick = picks[pool, i]
-            ring = drawable.first_ring[pick.agent] + pick.lane
-            own = drawable.by_ring[ring]
-            first = last = find_span(drawable, ring, drawable.spans.start, pick.count)
-            episode = span_of(drawable, ring, first).episode
-            while first > own.first_span and span_of(drawable, ring, first - 1).episode == episode:
-                first -= 1
-            while last + 1 < own.end_span and span_of(drawable, ring, last + 1).episode == episode:
-                last += 1
-            bounds[pool, i].start = span_of(drawable, ring, first).start
-            bounds[pool, i].stop = span_of(drawable, ring, last).stop
-            longest = max(longest, bounds[pool, i].stop - pick.count)
+        for pick in picks[pool]:
+            _, stop = _episode_bounds(drawable, drawable.first_ring[pick.agent] + pick.lane, pick.count)
+            longest = max(longest, stop - pick.count)
     return longest
 
 
 @kernel
-def _unroll(drawable: DrawableArrays, picks: Picks, bounds: _Bounds, burn_in: int, time: int, cells: Picks) -> None:
+def _unroll(drawable: DrawableArrays, picks: Picks, burn_in: int, time: int, cells: Picks) -> None:
     for pool in range(len(picks)):
         for i in range(picks.shape[1]):
             pick = picks[pool, i]
             ring = drawable.first_ring[pick.agent] + pick.lane
-            start = bounds[pool, i].start
-            stop = bounds[pool, i].stop
-            first = pick.count - burn_in
+            start, stop = _episode_bounds(drawable, ring, pick.count)
+            count = pick.count - burn_in
             own = cells[pool, i * time : (i + 1) * time]
             for position in range(time):
-                count = first + position
+                # Only a team's episode can have rows in which nobody acts.
+                is_step = start <= count < stop and (not drawable.joint or bit_of(drawable, ring, count) != 0)
                 own[position] = pick
-                own[position].count = count if start <= count < stop and bit_of(drawable, ring, count) else -1
-
-
-@kernel
-def name_cells(rings: RingArrays, picks: Picks, cells: Picks, time: int, steps: Integers) -> None:
-    """Fill the hidden field `_steps`, flattened."""
-    lanes, agents = rings.cursors.shape
-    for pool in range(len(picks)):
-        for i in range(picks.shape[1]):
-            agent = picks[pool, i].agent
-            lane = picks[pool, i].lane
-            start = picks[pool, i].count
-            own = cells[pool, i * time : (i + 1) * time]
-            out = steps[pool * cells.shape[1] + i * time :]
-            for position in range(time):
-                count = own[position].count
-                index = encode_index(agent, lane, count, agents, lanes)
-                out[position] = NO_STEP if count < 0 else BURN_IN if count < start else index
+                own[position].count = count if is_step else -1
+                count += 1
 
 
 @kernel

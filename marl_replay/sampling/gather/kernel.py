@@ -9,6 +9,7 @@ from typing import Annotated
 
 import numpy as np
 
+from marl_replay.batch import BURN_IN, NO_STEP
 from marl_replay.kernels import (
     ArrayOf,
     Bound,
@@ -78,6 +79,7 @@ class Offsets(Bound):
     valid: int
     age: int
     next_age: int
+    steps: int
 
 
 class PlanArrays(Bound):
@@ -278,6 +280,15 @@ def gather(
         for i in range(picks.shape[1]):
             pick = picks[pool, i]
             store_i64(indices + 8 * i, encode_index(pick.agent, pick.lane, pick.count, agents, lanes))
+    for pool in range(len(picks) if offsets.steps >= 0 and total else 0):
+        time = total // picks.shape[1]
+        for i in range(picks.shape[1]):
+            pick = picks[pool, i]
+            for cell in range(i * time, (i + 1) * time):
+                count = cells[pool, unsigned(cell)].count
+                index = encode_index(pick.agent, pick.lane, count, agents, lanes)
+                step = NO_STEP if count < 0 else BURN_IN if count < pick.count else index
+                store_i64(out + offsets.steps + 8 * (pool * total + cell), step)
 
     scratch = _two_chunks()
     turn = 0

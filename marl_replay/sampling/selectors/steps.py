@@ -6,15 +6,26 @@ from typing import Any
 import numpy as np
 
 from marl_replay.common import whole_number
-from marl_replay.kernels import Integers, kernel, signed
+from marl_replay.kernels import Integers, kernel, on_stack, signed, unsigned
 from marl_replay.rings import encode_index
 from marl_replay.sampling.drawable import DrawableSteps
 from marl_replay.sampling.indices import as_index
 from marl_replay.sampling.picks import Picks
-from marl_replay.sampling.spans import DrawableArrays, count_of_step, find_span, find_total, span_of
+from marl_replay.sampling.spans import DrawableArrays, find_span, find_total, halve_spans, span_of, spans_to_search
 
 _ALL = 2**62
 _LISTED_AT_ONCE = 4096
+
+_SEARCH = np.dtype(
+    [
+        ("ring", np.uint64),
+        ("step", np.int64),  # How many steps the ring has ever had before the one that is looked for.
+        ("number", np.int64),  # The first of the spans that may hold it.
+        ("size", np.int64),  # How many they are.
+    ],
+    align=True,
+)
+_searches = on_stack(_SEARCH, 64)
 
 
 class Steps:
@@ -104,16 +115,34 @@ def _count_steps(drawable: DrawableArrays, pool: int, most_per_ring: int, totals
 @kernel
 def _find_steps(drawable: DrawableArrays, pool: int, totals: Integers, values: Integers) -> bool:
     """Turn positions into indices, in place. Returns False if one is out of range."""
-    size = totals[-1]
-    for i in range(len(values)):
-        position = values[i] + size if values[i] < 0 else values[i]
-        if not 0 <= position < size:
-            return False
-        within_pool = find_total(totals, signed(0), len(totals), position)
-        ring = pool * len(totals) + within_pool
-        own = drawable.by_ring[ring]
-        count = count_of_step(drawable, ring, own.steps - (totals[within_pool] - position))
-        values[i] = encode_index(own.agent, own.lane, count, len(drawable.first_ring), drawable.lanes)
+    keys = drawable.spans.before
+    searches = _searches()
+    for first in range(0, len(values), len(searches)):
+        own = values[first : first + len(searches)]
+        largest = 1
+        for i in range(len(own)):
+            position = own[i] + totals[-1] if own[i] < 0 else own[i]
+            if not 0 <= position < totals[-1]:
+                return False
+            within_pool = find_total(totals, signed(0), len(totals), position)
+            ring = unsigned(pool * len(totals) + within_pool)
+            search = searches[i]
+            search.ring = ring
+            search.step = drawable.by_ring[ring].steps - (totals[within_pool] - position)
+            search.number, search.size = spans_to_search(drawable, ring, keys, search.step)
+            largest = max(largest, search.size)
+
+        while largest > 1:  # All searches go on in step, so that their cache misses overlap.
+            for search in searches[: len(own)]:
+                search.number, search.size = halve_spans(search.ring, keys, search.step, search.number, search.size)
+            largest -= largest >> 1
+
+        for i in range(len(own)):
+            search = searches[i]
+            span = span_of(drawable, search.ring, search.number)
+            of_ring = drawable.by_ring[search.ring]
+            count = span.start + search.step - span.before
+            own[i] = encode_index(of_ring.agent, of_ring.lane, count, len(drawable.first_ring), drawable.lanes)
     return True
 
 

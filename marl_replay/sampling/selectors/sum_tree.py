@@ -23,10 +23,10 @@ from marl_replay.kernels import (
     signed,
     unsigned,
 )
-from marl_replay.rings import agent_of, count_of, lane_of, zeros
+from marl_replay.rings import zeros
 from marl_replay.sampling.picks import Picks
 from marl_replay.sampling.randomness import RandomState, advance
-from marl_replay.sampling.spans import DrawableArrays, bit_address, bit_of, is_drawable, set_pick
+from marl_replay.sampling.spans import DrawableArrays, bit_address, bit_of, is_drawable, ring_and_count, set_pick
 
 # Priorities are kept within these, so that no drawable step has none and no sum overflows.
 LEAST = 1e-290
@@ -188,17 +188,15 @@ def set_priorities(
     updates: Annotated[np.ndarray, ArrayOf(UPDATE)],
 ) -> int:
     """Check all, and then change the trees. `errors` become the priorities. Returns what it refuses, or 0."""
-    agents = unsigned(len(drawable.first_ring))
-    lanes = unsigned(drawable.lanes)
     for i in range(len(index)):
-        first_ring = drawable.first_ring[agent_of(unsigned(index[i]), agents, lanes)]
-        if index[i] < 0 or first_ring < 0:
+        ring, count = ring_and_count(drawable, index[i])
+        if ring < 0:
             return FOREIGN
         if not abs(errors[i]) < np.inf:
             return NOT_FINITE
-        ring = unsigned(first_ring) + lane_of(unsigned(index[i]), lanes)
-        count = count_of(unsigned(index[i]), agents, lanes)
-        pool, leaf = leaf_of(ring, count, unsigned(drawable.rings_per_pool), unsigned(trees.ring_size))
+        pool, leaf = leaf_of(
+            unsigned(ring), unsigned(count), unsigned(drawable.rings_per_pool), unsigned(trees.ring_size)
+        )
         update = updates[i]
         update.ring = ring
         update.count = count
