@@ -16,6 +16,12 @@ def is_tensor(value: object) -> bool:
     return hasattr(value, "detach")
 
 
+def is_plain_data(value: object) -> bool:
+    """Whether this is a tensor that a NumPy array can stand in for without loss."""
+    tensor: Any = value
+    return is_tensor(tensor) and not (tensor.requires_grad or tensor.is_meta or "bfloat" in str(tensor.dtype))
+
+
 def as_tensor(array: Array) -> Array:
     """A CPU tensor that shares the array's memory, if torch can."""
     import torch
@@ -55,6 +61,13 @@ def where(condition: Array, chosen: Array, otherwise: Array) -> Array:
     condition, chosen, otherwise = _alike([condition, chosen, otherwise])
     condition = condition.reshape(tuple(condition.shape) + (1,) * (chosen.ndim - condition.ndim))
     return chosen.where(condition, otherwise) if is_tensor(chosen) else np.where(condition, chosen, otherwise)
+
+
+def part_of(array: Array, position: int) -> Array:
+    """`array[position]`, in the same memory. On the host, a change to it counts for autograd as none to the others."""
+    if is_plain_data(array) and array.device.type == "cpu":
+        return as_tensor(array.numpy()[position, ...])
+    return array[position, ...]
 
 
 def take(array: Array, positions: np.ndarray, axis: int) -> Array:

@@ -7,11 +7,11 @@ import marl_replay.batch.derived  # noqa: F401  It adds the derived fields to FI
 from marl_replay.batch import assigning, joining, moving, parts, tensordict, vectors
 from marl_replay.batch.device import Device
 from marl_replay.batch.fields import FIELDS, check_field
-from marl_replay.batch.values import ByAgent, FieldValues
+from marl_replay.batch.values import ByAgent, FieldValues, NoPart
 from marl_replay.common import names_in_words
 from marl_replay.schema import Agent, Tree, map_tree
 
-_NEEDS_A_LOOK = frozenset([type(None), ByAgent, FieldValues])
+_NEEDS_A_LOOK = frozenset([type(None), ByAgent, FieldValues, NoPart])
 
 
 class _Size:
@@ -131,7 +131,7 @@ class Batch:
         """A field of any space as float32 `[..., size]`, behind the batch's axes: the input of a plain network.
 
         It is flattened as Gymnasium does, so discrete values are one-hot. The frames of a history follow each
-        other, oldest first. Absent agents and padding are zeros.
+        other, oldest first. An absent agent, and a position that is not `valid`, are zeros.
         """
         return _shown(f"vector({field!r})", vectors.vector(self._values, self._checked_field(field)))
 

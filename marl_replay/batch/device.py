@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from marl_replay.batch.arrays import Array, as_tensor, is_tensor
+from marl_replay.batch.arrays import Array, as_tensor, is_plain_data
 from marl_replay.batch.block import BlockLayout
 
 
@@ -28,7 +28,8 @@ class Device:
         return Device, (str(self.device),)
 
     def __repr__(self) -> str:
-        return repr(str(self.device))
+        """The same for all spellings, such as "cuda" and "cuda:0"."""
+        return repr(str(self._torch.empty(0, device=self.device).device))
 
     def move(self, array: Array) -> Array:
         """An array or tensor on this device. A transfer to CUDA does not block."""
@@ -68,9 +69,3 @@ class Device:
 
     def _can_pack(self, tensor: Array) -> bool:
         return tensor.device.type == "cpu" and is_plain_data(tensor) and not (self._pins and tensor.is_pinned())
-
-
-def is_plain_data(value: object) -> bool:
-    """Whether this is a tensor that a NumPy array can stand in for without loss."""
-    tensor: Any = value
-    return is_tensor(tensor) and not (tensor.requires_grad or tensor.is_meta or "bfloat" in str(tensor.dtype))

@@ -1,7 +1,6 @@
 """The fields that a batch can have. docs/semantics.md defines their values.
 
-A field whose name begins with an underscore is *hidden*. Users never see it, and it stays a NumPy array on the
-host, whatever the batch's device.
+A field whose name begins with an underscore is *hidden*. Users never see it, and it is never moved to a device.
 """
 
 from collections.abc import Callable, Container, Sequence
@@ -73,7 +72,6 @@ _GATHERED = [
     Field("recent_actions"),
     Field("next_recent_actions"),
     Field("_age", padding=-1),  # The steps since the life began, or -1 where the agent has no observation.
-    Field("_steps", of_team=True, padding=NO_STEP),  # With a time axis: each position's index, or one of the two above.
     Field("_prev_action"),  # As stored, not flattened.
     Field("_next_prev_action"),
 ]

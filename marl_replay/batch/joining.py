@@ -8,7 +8,7 @@ import numpy as np
 
 from marl_replay.batch import arrays
 from marl_replay.batch.fields import FIELDS
-from marl_replay.batch.parts import lacks_axes, of_agents
+from marl_replay.batch.parts import of_agents
 from marl_replay.batch.values import ByAgent, FieldValues, map_leaves, stack_agents
 from marl_replay.common import names_in_words
 from marl_replay.schema import Tree, map_tree
@@ -32,6 +32,7 @@ def concatenate(batches: Sequence[FieldValues]) -> FieldValues:
     stored = dict.fromkeys([*(name for batch in batches for name in batch.stored), "lane"])
     shape = (sum(batch.shape[0] for batch in batches), *batches[0].shape[1:])
     joined = FieldValues(layout, shape, {name: _join_field(batches, name) for name in stored}, first.device)
+    joined.keep_axes_of_extras(batches[0])
     for name in dict.fromkeys(name for batch in batches for name in batch.computed() if name not in stored):
         if all(batch[name] is not None for batch in batches):
             joined.remember(name, _join_field(batches, name))
@@ -140,7 +141,7 @@ def _join_leaves(batches: Sequence[FieldValues], name: str, leaves: Sequence[Any
     for batch, leaf in zip(batches, leaves, strict=True):
         axes = batch.axes_of(name, leaf, is_part=is_part)
         if axes is None:
-            raise lacks_axes(batch, name, leaf if hasattr(leaf, "shape") else np.asarray(leaf))
+            raise batch.lacks_axes(name, leaf)
         dtype = str(leaf.dtype).removeprefix("torch.")
         forms[axes.agent, tuple(leaf.shape[1 + axes.agent :]), dtype] = f"{dtype}{list(leaf.shape)}"
     if len(forms) > 1:

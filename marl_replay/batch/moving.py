@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from marl_replay.batch.arrays import is_tensor
-from marl_replay.batch.device import Device, is_plain_data
+from marl_replay.batch.arrays import is_plain_data, is_tensor
+from marl_replay.batch.device import Device
 from marl_replay.batch.values import FieldValues
 
 

@@ -38,22 +38,17 @@ def _positions(draws: Any, size: int) -> np.ndarray:
 def _take(values: FieldValues, positions: np.ndarray) -> FieldValues:
     def of_field(name: str, value: Tree) -> Tree:
         def of_leaf(leaf: Any) -> Any:
-            if not getattr(leaf, "shape", ()):  # A number holds for all draws.
+            if not getattr(leaf, "shape", ()) and not isinstance(leaf, list):  # A number holds for all draws.
                 return leaf
             axes = values.axes_of(name, leaf, is_part=isinstance(value, ByAgent))
             if axes is None:
-                raise lacks_axes(values, name, leaf)
+                raise values.lacks_axes(name, leaf)
             return arrays.take(leaf, positions, axis=int(axes.agent))
 
         return map_leaves(of_leaf, value)
 
     shape = (len(positions), *values.shape[1:])
     return values.mapped(of_field, lambda trajectory: _take(trajectory, positions), shape=shape)
-
-
-def lacks_axes(values: FieldValues, name: str, leaf: Any) -> ValueError:
-    wanted = values.leading_shape(name)
-    return ValueError(f"{name} has shape {tuple(leaf.shape)}, which does not begin with the batch's axes, {wanted}.")
 
 
 def of_agent(values: FieldValues, agent: Agent) -> FieldValues:
@@ -91,7 +86,7 @@ def of_agents(values: FieldValues, agents: Sequence[Agent]) -> FieldValues:
                 return arrays.stack([leaf])
             return arrays.take(leaf, np.array(positions), axis=0) if axes and axes.agent else _copy(leaf)
 
-        return map_tree(of_leaf, value)
+        return values.why_no_parts(name, value) or map_tree(of_leaf, value)
 
     new_layout = layout.with_agent_axis([layout.members[position] for position in positions])
     new = values.mapped(of_field, lambda trajectory: of_agents(trajectory, agents), layout=new_layout)

@@ -4,13 +4,13 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from marl_replay.batch.arrays import Array
+from marl_replay.batch.arrays import Array, like
 from marl_replay.batch.device import Device
 from marl_replay.batch.moving import to_device
 from marl_replay.batch.parts import of_agent
 from marl_replay.batch.values import FieldValues
 from marl_replay.common import names_in_words, require
-from marl_replay.schema import Agent, Tree
+from marl_replay.schema import Agent, Tree, map_tree
 
 _STEPS = "steps_to_next_obs"
 _WITH_NEXT = ("action_mask", "prev_action", "delayed_obs", "recent_actions", "augmented_obs")
@@ -85,9 +85,22 @@ def _draw_fields(values: FieldValues) -> dict[str, Any]:
     return {**_entries(values, valid="valid"), **repeated}
 
 
+def _for_each_cell(values: FieldValues, extra: Any) -> Array:
+    """An assigned extra may be one number for the batch, or have no time axis. It is then repeated."""
+    tensor = like(extra, values["reward"])
+    axes = values.axes_of("extras", extra)
+    if tensor.ndim == 0:
+        return tensor.expand(values.shape)
+    if axes is None:
+        raise values.lacks_axes("extras", extra)
+    return tensor[:, None].expand(*values.shape, *tensor.shape[1:]) if values.has_time and not axes.time else tensor
+
+
 def _agent_fields(values: FieldValues, with_draws: bool) -> dict[str, Any]:
     """`with_draws` says that the draws and the state are this agent's, not a team's."""
-    now = _entries(values, observation="obs", action="action", extras="extras", mask="alive")
+    now = _entries(values, observation="obs", action="action", mask="alive")
+    if values["extras"] is not None:
+        now["extras"] = _with_string_keys(map_tree(lambda leaf: _for_each_cell(values, leaf), values["extras"]))
     then = _entries(values, observation="next_obs", mask="next_alive")
     then.update(reward=values["reward"][..., None], discount=values["discount"][..., None])
     terminated = values["terminated"].bool()

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,13 @@ class ByAgent(dict[Agent, Tree]):
 
 class AssignedByAgent(ByAgent):
     """Parts that the user has assigned as a dict, and so may read back as one."""
+
+
+@dataclass(frozen=True)
+class NoPart:
+    """In some agents' part of a batch, it stands for an assigned value that could not be split. Reading it raises."""
+
+    reason: str
 
 
 class Axes(NamedTuple):
@@ -46,6 +54,9 @@ class FieldValues:
     attributes: dict[str, Any] | None = None
     """For a trajectory, which has no lasting `Batch` of its own: the user's attributes."""
 
+    known_axes: tuple[tuple[Any, Axes], ...] = ()
+    """The extras whose axes their shape would tell wrongly, such as the team's `[B, k]` once `A == B == k`."""
+
     def __init__(
         self, layout: BatchLayout, shape: tuple[int, ...], stored: dict[str, Tree], device: Device | None
     ) -> None:
@@ -62,6 +73,8 @@ class FieldValues:
     def __getitem__(self, name: str) -> Tree:
         """A field's value, or None if it does not apply."""
         if name in self.stored:
+            if type(self.stored[name]) is NoPart:
+                raise ValueError(self.stored[name].reason)
             return self.stored[name]
         field = FIELDS[name]
         if field.compute is None or any(self[need] is None for need in field.needs):
@@ -145,6 +158,9 @@ class FieldValues:
 
         `is_part` says that the leaf is from a `ByAgent`.
         """
+        for known, axes in self.known_axes:
+            if known is leaf:
+                return axes
         field = FIELDS[name]
         shape = tuple(getattr(leaf, "shape", ()))
         agent_choices = (False, True) if field.of_team and self.layout.joint else (True, False)
@@ -155,6 +171,31 @@ class FieldValues:
                     return Axes(agent, time)
         return None
 
+    def keep_axes_of_extras(self, source: "FieldValues") -> None:
+        """Note the axes that each of these extras had in the values that it was made from."""
+        before = source.stored.get("extras")
+        after = self.stored.get("extras")
+        if type(before) is not dict or type(after) is not dict or self.layout.agent_axis != source.layout.agent_axis:
+            return
+        for name in after:
+            for old, new in zip(leaves_of(before[name]), leaves_of(after[name]), strict=True):
+                axes = source.axes_of("extras", old)
+                if axes and axes != self.axes_of("extras", new):
+                    self.known_axes += ((new, axes),)
+
+    def why_no_parts(self, name: str, value: Tree) -> NoPart | None:
+        """None, unless a field that has an agent axis was assigned an array without the batch's axes."""
+        if name == "extras" or not self.layout.agent_axis or (FIELDS[name].of_team and self.layout.joint):
+            return None
+        for leaf in leaves_of(value):
+            if getattr(leaf, "shape", ()) and self.axes_of(name, leaf) is None:
+                return NoPart(str(self.lacks_axes(name, leaf)))
+        return None
+
+    def lacks_axes(self, name: str, leaf: Any) -> ValueError:
+        found = f"has shape {tuple(leaf.shape)}" if hasattr(leaf, "shape") else f"holds a {type(leaf).__name__}"
+        return ValueError(f"{name} {found}, but needs an array that begins with the axes {self.leading_shape(name)}.")
+
     def part(self, name: str, value: Tree, position: int) -> Tree:
         """A view of one agent's part of a field's value. What is the team's is passed on whole."""
         if isinstance(value, ByAgent):
@@ -162,9 +203,9 @@ class FieldValues:
 
         def own(leaf: Any) -> Any:
             axes = self.axes_of(name, leaf)
-            return leaf[position, ...] if axes and axes.agent else leaf
+            return arrays.part_of(leaf, position) if axes and axes.agent else leaf
 
-        return map_tree(own, value)
+        return self.why_no_parts(name, value) or map_tree(own, value)
 
     # New values from these
 
@@ -183,17 +224,21 @@ class FieldValues:
 
         new = FieldValues(self.layout, self.shape, {k: changed(k, v) for k, v in self.stored.items()}, self.device)
         vars(new).update(traits)
+        new.keep_axes_of_extras(self)
         for name, value in self.computed().items():
             new.remember(name, changed(name, value))
         return new
 
     def with_leaves(self, change: Callable[[Any], Any], **traits: Any) -> "FieldValues":
         """New values, with `change(leaf)` of each leaf that users can see. They share no dict with these."""
-        return self.mapped(
+        new = self.mapped(
             lambda name, value: value if FIELDS[name].is_hidden else map_leaves(change, value),
             lambda trajectory: trajectory.with_leaves(change, **traits),
             **traits,
         )
+        if self.attributes:
+            new.attributes = map_tree(change, self.attributes)
+        return new
 
 
 class _Inputs(FieldValues):

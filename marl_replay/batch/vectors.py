@@ -9,38 +9,39 @@ from gymnasium import spaces
 from marl_replay.batch import arrays
 from marl_replay.batch.arrays import Array
 from marl_replay.batch.fields import FIELDS
-from marl_replay.batch.parts import lacks_axes
 from marl_replay.batch.values import ByAgent, FieldValues
 from marl_replay.common import names_in_words
 from marl_replay.schema import Tree, leaves_of
 
 
-def flatten(space: spaces.Space | None, tree: Tree, lead: tuple[int, ...]) -> Array:
-    """Many values of a space at once, as a new float32 array `[*lead, size]`. Discrete values are one-hot.
+def flatten(space: spaces.Space | None, tree: Tree, lead: tuple[int, ...], is_real: Array | None = None) -> Array:
+    """Many values of a space at once, as a new float32 array `[*lead, size]`.
 
-    A part that the user has changed, so that it is no longer of its space, is flattened as it is.
+    Discrete values are one-hot, or zeros where `is_real`, `[*lead]`, is false. One that the user has turned into
+    floats or given another size is flattened as it is.
     """
-    columns = [arrays.as_float32(column) for column in _columns(space, tree, lead)]
+    columns = [arrays.as_float32(column) for column in _columns(space, tree, lead, is_real)]
     return arrays.concatenate(columns or [np.zeros((*lead, 0), np.float32)], axis=-1)
 
 
-def _columns(space: spaces.Space | None, tree: Tree, lead: tuple[int, ...]) -> list[Array]:
+def _columns(space: spaces.Space | None, tree: Tree, lead: tuple[int, ...], is_real: Array | None) -> list[Array]:
     if isinstance(tree, dict | tuple):
         parts = _by_key(tree)
         known = _by_key(space.spaces) if isinstance(space, spaces.Dict | spaces.Tuple) else {}
         keys = [key for key in {**known, **parts} if key in parts]
-        return [column for key in keys for column in _columns(known.get(key), parts[key], lead)]
+        return [column for key in keys for column in _columns(known.get(key), parts[key], lead, is_real)]
     values = tree.reshape(*lead, math.prod(tree.shape[len(lead) :]))
     if not isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         return [values]
     sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).tolist()
-    if values.shape[-1] != len(sizes) or (arrays.is_floating(values) and (values % 1 != 0).any()):
+    if values.shape[-1] != len(sizes) or arrays.is_floating(values):
         return [values]
     values = arrays.as_int64(values)
-    choices = [
-        np.arange(start, start + size) for start, size in zip(np.ravel(space.start).tolist(), sizes, strict=True)
-    ]
-    return [values[..., i, None] == arrays.like(own, values) for i, own in enumerate(choices)]
+    columns = []
+    for i, (start, size) in enumerate(zip(np.ravel(space.start).tolist(), sizes, strict=True)):
+        one_hot = values[..., i, None] == arrays.like(np.arange(start, start + size), values)
+        columns.append(one_hot if is_real is None else arrays.zeroed(one_hot, keep=is_real))
+    return columns
 
 
 def _by_key(parts: Any) -> dict[Any, Any]:
@@ -48,7 +49,7 @@ def _by_key(parts: Any) -> dict[Any, Any]:
 
 
 def vector(values: FieldValues, name: str) -> Array | ByAgent:
-    """Each cell's value of a field as one vector. Frames follow each other, and those that are padding are zeros."""
+    """Each cell's value of a field as one vector. Frames follow each other. A cell without a step is zeros."""
     needs = [name] if values.layout.joint and FIELDS[name].of_team else [name, _age_field(name)]
     if len(needs) == 1:
         return _vector(values, name)
@@ -75,14 +76,17 @@ def _vector(values: FieldValues, name: str) -> Array:
     lead = values.leading_shape(name)
     for leaf in leaves_of(tree):
         if tuple(getattr(leaf, "shape", [None])[: len(lead)]) != lead:
-            raise lacks_axes(values, name, leaf if hasattr(leaf, "shape") else np.asarray(leaf))
+            raise values.lacks_axes(name, leaf)
     space, is_real = _space_and_real_values(values, name)
     if is_real is None:
         return flatten(space, tree, lead)
+    if is_real.ndim == len(lead):
+        return arrays.zeroed(flatten(space, tree, lead), keep=is_real)
+    is_present = values[_age_field(name)] >= 0
     if any(tuple(leaf.shape[: is_real.ndim]) != is_real.shape for leaf in leaves_of(tree)):
-        is_real = values[_age_field(name)] >= 0  # The user's value has no axis of frames.
-    frames = arrays.zeroed(flatten(space, tree, tuple(is_real.shape)), keep=is_real)
-    return frames.reshape(*lead, math.prod(frames.shape[len(lead) :]))
+        return arrays.zeroed(flatten(space, tree, lead), keep=is_present)  # The user's value has no axis of frames.
+    frames = flatten(space, tree, is_real.shape, is_real)
+    return arrays.zeroed(frames.reshape(*lead, math.prod(frames.shape[len(lead) :])), keep=is_present)
 
 
 def _space_and_real_values(values: FieldValues, name: str) -> tuple[spaces.Space | None, Array | None]:

@@ -11,7 +11,15 @@ from marl_replay.buffers.common import Adapter, Checker, check_finite, draw_seed
 from marl_replay.common import whole_number
 from marl_replay.errors import NotEnoughData
 from marl_replay.rings import zeros
-from marl_replay.sampling import AgentSampler, GoalFunction, Hindsight, ask, count_episodes, earliest_goal
+from marl_replay.sampling import (
+    AgentSampler,
+    GoalFunction,
+    Hindsight,
+    ask,
+    choose_goals_of_arrays,
+    count_episodes,
+    parts_of,
+)
 from marl_replay.schema import ONLY_AGENT, Agent, array_space, map_tree
 from marl_replay.store import Store
 
@@ -77,7 +85,7 @@ class HindsightBuffer(Adapter):
     @property
     def counter(self) -> int:
         """The episodes held."""
-        return self._filled if self._own else int(count_episodes(self._sampler.drawable)[0])
+        return self._filled if self._own else int(count_episodes(parts_of(self._sampler).drawable)[0])
 
     @property
     def buffer(self) -> Arrays:
@@ -168,9 +176,8 @@ def hindsight_sampler(
         chances = weights.ravel() / weights.sum() if weights is not None and weights.any() else None
         episode, t = np.divmod(random.choice(episodes * steps, size, p=chances), steps)
         drawn = {name: array[episode, t] for name, array in buffer_batch.items()}
-        earliest = earliest_goal(hindsight.strategy_number, t, 1, steps)
-        goal = buffer_batch["achieved_goal"][episode, random.integers(earliest, steps + 1, size)]
-        drawn["goal"] = np.where(random.random((size, 1)) < hindsight.ratio, goal, drawn["goal"])
+        relabeled, goal_times = choose_goals_of_arrays(hindsight, random, t, steps)
+        drawn["goal"] = np.where(relabeled[:, None], buffer_batch["achieved_goal"][episode, goal_times], drawn["goal"])
         reward = ask(hindsight, "reward_fn", size, drawn["achieved_goal_next"], drawn["goal"], None)
         return {**drawn, "reward": reward[:, None]}
 

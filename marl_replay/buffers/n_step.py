@@ -9,7 +9,7 @@ from marl_replay.buffers.common import Adapter, Checker, draw_seed, tensors
 from marl_replay.common import whole_number
 from marl_replay.errors import NotEnoughData
 from marl_replay.rings import ROW
-from marl_replay.sampling import AgentSampler, JointSampler, Sampler
+from marl_replay.sampling import AgentSampler, JointSampler, Sampler, parts_of
 from marl_replay.schema import Agent, array_space
 from marl_replay.store import Store, field_view
 
@@ -95,7 +95,7 @@ class NStepBuffer(Adapter):
 
     def _draw_starts(self, size: int, steps: int) -> np.ndarray:
         """Indices of steps that are followed by `steps - 1` more, or by a termination. All are equally likely."""
-        drawable = self._sampler.drawable
+        drawable = parts_of(self._sampler).drawable
         drawable.refresh()
         firsts, lengths = drawable.spans()
         lasts = firsts[list(ROW.names or ())].astype(ROW)

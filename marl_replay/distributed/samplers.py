@@ -23,7 +23,7 @@ from marl_replay.distributed.merging import merge
 from marl_replay.distributed.service import ShardedStore, actors_of, schema_of
 from marl_replay.errors import NotEnoughData
 from marl_replay.rings import Backend, Rings
-from marl_replay.sampling import Options, Prefetcher, Prioritized, checked_update, transformed
+from marl_replay.sampling import NO_PRIORITIES, Options, Prefetcher, Prioritized, checked_update, parts_of, transformed
 from marl_replay.schema import Agent
 from marl_replay.store import Store
 
@@ -56,6 +56,7 @@ class _RemoteSampler:
         # An ordinary sampler on an empty store checks the options, and has the layout of a batch.
         empty = Rings(replace(schema_of(store), lanes=1), Backend(warns_of_size=False))
         self._model: sampling.Sampler = self._kind(Store.from_rings(empty), agents, **options)
+        self._parts = parts_of(self._model)
         model = self._model
         self._given_agents = (
             agents if self._kind is sampling.AgentSampler and not isinstance(agents, list) else model.agents
@@ -69,7 +70,7 @@ class _RemoteSampler:
         self._description = running_ray().cloudpickle.dumps(
             (kind, pools, {**options, "device": None, "transform": None})
         )
-        self._random = np.random.default_rng(model.options["seed"])
+        self._random = np.random.default_rng(self._parts.options["seed"])
         self._highest = np.ones(len(pools))
         self._updates: dict[int, Any] = {}
         self._lock = threading.RLock()
@@ -152,8 +153,8 @@ class _RemoteSampler:
         if size is None:
             owners = np.repeat(list(drawn), [own[0].shape[0] for own in drawn.values()])[None]
         width = schema_of(self.store).lanes // self.store.collectors
-        batch = merge(self._model.layout, drawn, owners, self.store.shards, width, getattr(self, "beta", 0.0))
-        device = self._model.options["device"]
+        batch = merge(self._parts.layout, drawn, owners, self.store.shards, width, getattr(self, "beta", 0.0))
+        device = self._parts.options["device"]
         return transformed(batch if device is None else batch.to(device), self.transform)
 
     def _ask_shards(
@@ -182,9 +183,9 @@ class _RemoteSampler:
 
     def update_priorities(self, index: Any, errors: Any) -> None:
         """Send each error to its shard, without waiting. Steps drawn before a shard's restart are passed over."""
-        selection = self._model.selection
+        selection = self._parts.selection
         if not isinstance(selection, Prioritized):
-            raise ValueError("This sampler has no priorities: build it with priority=mr.Priority().")
+            raise ValueError(NO_PRIORITIES)
         index, errors = checked_update(index, errors)
         selection.check_errors(errors)
         index, owner = np.divmod(index, self.store.shards)
@@ -222,7 +223,7 @@ class _RemoteSampler:
             self._highest = np.array(state["highest"])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _rebuild, (type(self), self.store, self._given_agents, self._model.options, self.state_dict())
+        return _rebuild, (type(self), self.store, self._given_agents, self._parts.options, self.state_dict())
 
 
 def _rebuild(kind: Any, store: ShardedStore, agents: Any, options: Options, state: dict[str, Any]) -> Any:

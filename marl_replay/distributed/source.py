@@ -6,7 +6,7 @@ import numpy as np
 
 from marl_replay.batch import values_of
 from marl_replay.errors import NotEnoughData
-from marl_replay.sampling import Prioritized, count_episodes
+from marl_replay.sampling import Prioritized, count_episodes, parts_of
 from marl_replay.schema import Tree
 from marl_replay.store import Store
 
@@ -26,7 +26,8 @@ class Source:
     def __init__(self, store: Store, run: int, kind: Any, pools: list[Any], options: dict[str, Any]) -> None:
         self.run = run % RUNS
         self.samplers = [kind(store, agents, **options) for agents in pools]
-        self._prioritized = [s.selection for s in self.samplers if isinstance(s.selection, Prioritized)]
+        selections = [parts_of(sampler).selection for sampler in self.samplers]
+        self._prioritized = [selection for selection in selections if isinstance(selection, Prioritized)]
 
     def _raise_highest(self, highest: np.ndarray) -> None:
         """New steps enter with the highest priority given in any shard."""
@@ -36,7 +37,7 @@ class Source:
     def totals(self, what: str, highest: np.ndarray) -> list[float]:
         """Each pool's "steps" or "episodes", or the "mass" by which its steps are drawn."""
         if what == "episodes":
-            return [count_episodes(sampler.drawable)[0] for sampler in self.samplers]
+            return [count_episodes(parts_of(sampler).drawable)[0] for sampler in self.samplers]
         if what == "mass" and self._prioritized:
             self._raise_highest(highest)
             return [selection.totals()[0] for selection in self._prioritized]
@@ -50,7 +51,7 @@ class Source:
         drawn = []
         seeds = np.random.SeedSequence(seed).generate_state(len(counts), np.uint64)
         for sampler, count, own_seed in zip(self.samplers, counts, seeds.tolist(), strict=True):
-            sampler.random.restart(own_seed)
+            parts_of(sampler).random.restart(own_seed)
             try:
                 drawn.append(self._draw(sampler, method, count, arguments) if count else None)
             except NotEnoughData:
@@ -60,7 +61,6 @@ class Source:
     def _draw(self, sampler: Any, method: str, count: int, arguments: dict[str, int]) -> Draws:
         batch = sampler.all() if method == "all" else getattr(sampler, method)(count, **arguments)
         priorities = None if batch.weight is None else sampler.priorities(batch.index)
-        batch.lane = batch.lane  # It is derived from the index, which changes now.
         batch.index = batch.index * RUNS + self.run
         values = values_of(batch)
         return Draws(values.shape, values.stored, priorities)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from torch.utils.data import IterableDataset, get_worker_info
 
 from marl_replay.common import whole_number
-from marl_replay.sampling import Batch, Sampler
+from marl_replay.sampling import Batch, Sampler, parts_of
 
 
 class SamplerDataset(IterableDataset[Batch]):
@@ -19,6 +19,6 @@ class SamplerDataset(IterableDataset[Batch]):
         worker = get_worker_info()
         first, stride = (0, 1) if worker is None else (worker.id, worker.num_workers)
         if worker is not None:  # Torch gives each worker of each pass another seed.
-            self.sampler.random.branch(worker.seed)
+            parts_of(self.sampler).random.branch(worker.seed)
         for _ in itertools.islice(itertools.count(), first, self.batches, stride):
             yield self.sampler.sample(self.batch_size)

@@ -35,7 +35,7 @@ class Rings:
         fast_path: None if this schema has none.
         cursors: `[lanes, agents]` of `CURSOR`.
         storages: the `ColumnStorage` of each compressed table.
-        identity: differs between any two stores, also between a store and its copy.
+        identity: differs between any two stores, also between a store and its copy. A forked process keeps it.
     """
 
     tables: dict[str, np.ndarray]

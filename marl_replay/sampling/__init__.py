@@ -2,12 +2,13 @@
 
 from marl_replay.batch import Batch
 from marl_replay.sampling.episodes import count_episodes
-from marl_replay.sampling.goals import GoalFunction, Hindsight, ask, earliest_goal
+from marl_replay.sampling.goals import GoalFunction, Hindsight, ask, choose_goals_of_arrays
 from marl_replay.sampling.options import Options, checked_options, delay_of
 from marl_replay.sampling.prefetch import Prefetcher
-from marl_replay.sampling.sampler import Sampler, transformed
+from marl_replay.sampling.sampler import Sampler, parts_of, transformed
 from marl_replay.sampling.samplers import AgentSampler, IndependentSampler, JointSampler
 from marl_replay.sampling.selectors import (
+    NO_PRIORITIES,
     Prioritized,
     Priority,
     Recent,
@@ -20,6 +21,7 @@ from marl_replay.sampling.selectors import (
 )
 
 __all__ = [
+    "NO_PRIORITIES",
     "AgentSampler",
     "Batch",
     "GoalFunction",
@@ -39,9 +41,10 @@ __all__ = [
     "ask",
     "checked_options",
     "checked_update",
+    "choose_goals_of_arrays",
     "count_episodes",
     "delay_of",
-    "earliest_goal",
     "importance_weights",
+    "parts_of",
     "transformed",
 ]

@@ -72,9 +72,20 @@ class GoalRule(Bound):
 
 
 @shared_helper
-def earliest_goal(strategy: int, step: Any, first: Any, last: Any) -> Any:
+def _earliest_goal(strategy: int, step: Any, first: Any, last: Any) -> Any:
     """A step's new goal is drawn from here to `last`, if its life achieved goals at the times `first` to `last`."""
     return step + 1 if strategy == _FUTURE else first if strategy == _EPISODE else last
+
+
+def choose_goals_of_arrays(
+    hindsight: Hindsight, random: np.random.Generator, steps: np.ndarray, last: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """`choose_goals` for episodes that are in no store, and all have goals at the times 1 to `last`.
+
+    Returns whether each of these steps is relabelled, and the time of its new goal.
+    """
+    times = random.integers(_earliest_goal(hindsight.strategy_number, steps, 1, last), last + 1, len(steps))
+    return random.random(len(steps)) < hindsight.ratio, times
 
 
 def ask(hindsight: Hindsight, name: str, steps: int, achieved: Tree, goal: Tree, extras: Tree) -> np.ndarray:
@@ -130,7 +141,7 @@ def choose_goals(
                     if high > pick.count and (high > last or (high == last and low < first)):
                         first = low
                         last = high
-                earliest = earliest_goal(rule.strategy, pick.count, first, last)
+                earliest = _earliest_goal(rule.strategy, pick.count, first, last)
                 goal = earliest + below(random, last - earliest + 1)
 
             for member in range(members):

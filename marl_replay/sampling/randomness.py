@@ -12,7 +12,7 @@ RandomState: TypeAlias = Annotated[np.ndarray, ArrayOf(np.uint64)]
 class RandomStream:
     def __init__(self, seed: int | None) -> None:
         self.state: RandomState = np.random.SeedSequence(seed).generate_state(1, np.uint64)
-        self.generator = np.random.default_rng(self.state)
+        self.generator = np.random.default_rng(int(self.state[0]))
         """For selectors. It has a state of its own, since seeding it for each draw would take too long."""
 
     def restart(self, state: int) -> None:
@@ -21,7 +21,7 @@ class RandomStream:
     def branch(self, salt: int) -> None:
         """Go on with other numbers than a copy of this stream that is given another `salt`."""
         self.state[:] = np.random.SeedSequence([int(self.state[0]), salt]).generate_state(1, np.uint64)
-        self.generator = np.random.default_rng(self.state)
+        self.generator = np.random.default_rng(int(self.state[0]))
 
 
 @helper

@@ -4,7 +4,7 @@ import copy
 import functools
 import sys
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from gymnasium import spaces
@@ -28,7 +28,15 @@ from marl_replay.sampling.options import (
 from marl_replay.sampling.picks import Picks
 from marl_replay.sampling.prefetch import Prefetcher
 from marl_replay.sampling.randomness import RandomStream
-from marl_replay.sampling.selectors import EachPool, Prioritized, Selection, Selector, Uniform, checked_update
+from marl_replay.sampling.selectors import (
+    NO_PRIORITIES,
+    EachPool,
+    Prioritized,
+    Selection,
+    Selector,
+    Uniform,
+    checked_update,
+)
 from marl_replay.sampling.write_back import write_back
 from marl_replay.schema import Tree
 from marl_replay.store import Store
@@ -51,14 +59,6 @@ class Sampler:
         transform: a function from `Batch` to `Batch`, for every batch that the sampler returns.
         seed: equal seeds, data and calls give equal batches.
         device: None for NumPy arrays, a torch device for tensors.
-
-    Attributes:
-        These are for adapters, and may change between releases.
-        options: all options, checked.
-        layout: what its batches know about themselves.
-        drawable: the steps that it may draw.
-        selection: what chooses among them.
-        random: its random numbers.
     """
 
     _joint = False
@@ -69,7 +69,7 @@ class Sampler:
         if not isinstance(store, Store):
             raise TypeError(f"A sampler reads a Store, but got a {type(store).__name__}. A recorder's is env.store.")
         self.store = store
-        self.options = options = checked_options(type(self).__name__, options)
+        self._options = options = checked_options(type(self).__name__, options)
         self._rings = rings = store.rings
         self._given_agents = given_agents
         agents = agents or store.agents
@@ -83,24 +83,24 @@ class Sampler:
         teams = [self._numbers] if self._joint else [[number] for number in self._numbers]
         pools = len(teams) if self._agent_axis else 1
         n_step = min(options["n_step"], rings.schema.ring_size)
-        self.drawable = DrawableSteps(rings, teams, pools, lookback, self._joint, n_step)
-        self.random = RandomStream(options["seed"])
-        self.selection = self._new_selection()
-        self.layout = self._new_layout()
+        self._drawable = DrawableSteps(rings, teams, pools, lookback, self._joint, n_step)
+        self._random = RandomStream(options["seed"])
+        self._selection = self._new_selection()
+        self._layout = self._new_layout()
         is_listed = isinstance(given_agents, list) and not self._agent_axis
         with rings.lock:
-            self._fetcher = Fetcher(self.drawable, self.random, self.layout, options, is_listed)
+            self._fetcher = Fetcher(self._drawable, self._random, self._layout, options, is_listed)
 
     def _new_selection(self) -> Selection:
-        if self.options["priority"] is not None:
-            return Prioritized(self.drawable, self.random, self.options["priority"])
-        if self.options["selector"] is not None:
-            return EachPool(self.drawable, self.random, self.options["selector"])
-        return Uniform(self.drawable, self.random)
+        if self._options["priority"] is not None:
+            return Prioritized(self._drawable, self._random, self._options["priority"])
+        if self._options["selector"] is not None:
+            return EachPool(self._drawable, self._random, self._options["selector"])
+        return Uniform(self._drawable, self._random)
 
     def _new_layout(self) -> BatchLayout:
         schema = self._rings.schema
-        options = self.options
+        options = self._options
         names = [schema.agents[number] for number in self._numbers]
         return BatchLayout(
             members=tuple(
@@ -121,37 +121,37 @@ class Sampler:
 
     @property
     def agents(self) -> list[Any]:
-        return self.layout.agents
+        return self._layout.agents
 
     @property
     def transform(self) -> Transform | None:
         """The function that every batch goes through, outside any lock. It can be set."""
-        return self.options["transform"]
+        return self._options["transform"]
 
     @transform.setter
     def transform(self, transform: Transform | None) -> None:
-        self.options["transform"] = checked_options(type(self).__name__, {"transform": transform})["transform"]
+        self._options["transform"] = checked_options(type(self).__name__, {"transform": transform})["transform"]
 
     @property
     def selectors(self) -> list[Selector]:
         """The copies of `selector` that are at work, one for each pool. Without a selector, none."""
-        return self.selection.selectors if isinstance(self.selection, EachPool) else []
+        return self._selection.selectors if isinstance(self._selection, EachPool) else []
 
     def __len__(self) -> int:
         """The number of drawable steps; for an `IndependentSampler`, the least over its agents."""
         with self._rings.lock:
-            self.drawable.refresh()
-            return self.drawable.least
+            self._drawable.refresh()
+            return self._drawable.least
 
     def __repr__(self) -> str:
-        changed = [f"{name}={value!r}" for name, value in changed_options(self.options).items()]
+        changed = [f"{name}={value!r}" for name, value in changed_options(self._options).items()]
         return f"{type(self).__name__}({', '.join([names_in_words(self.agents), *changed])})"
 
     def on(self, store: Store) -> Self:
         """A new sampler with the same agents and options on another store, such as an evaluation's."""
         agents = self.agents if self._agent_axis else self._given_agents
         build: Any = type(self)
-        return build(store, agents, **self.options)
+        return build(store, agents, **self._options)
 
     # Drawing
 
@@ -172,8 +172,8 @@ class Sampler:
         """
         if type(batch_size) is not int or batch_size < 1:
             batch_size = whole_number("batch_size", batch_size, 1)
-        batch = self.selection.draw(batch_size, self._fetcher.steps)
-        return batch if self.options["transform"] is None else transformed(batch, self.transform)
+        batch = self._selection.draw(batch_size, self._fetcher.steps)
+        return batch if self._options["transform"] is None else transformed(batch, self._options["transform"])
 
     def sample_sequences(self, batch_size: int, length: int, *, burn_in: int = 0) -> Batch:
         """Draw steps as `sample` does, each with its neighbours in the same life (joint: episode).
@@ -188,15 +188,15 @@ class Sampler:
         def fetch(picks: Picks, weights: np.ndarray | None) -> Batch:
             return self._fetcher.sequences(picks, weights, burn_in, length)
 
-        return transformed(self.selection.draw(batch_size, fetch), self.options["transform"])
+        return transformed(self._selection.draw(batch_size, fetch), self._options["transform"])
 
     def sample_episodes(self, batch_size: int) -> Batch:
         """Draw lives (joint: episodes) that have ended and are wholly held, padded to the longest drawn."""
         batch_size = whole_number("batch_size", batch_size, 1)
         with self._rings.lock:
-            picks = draw_episodes(self.drawable, self.random, batch_size)
+            picks = draw_episodes(self._drawable, self._random, batch_size)
             batch = self._fetcher.sequences(picks, None, burn_in=0, length=None)
-        return transformed(batch, self.transform)
+        return transformed(batch, self._options["transform"])
 
     def latest(self, lane: int | None = 0) -> Batch:
         """What to act on now, built as training inputs are. An agent that is not `alive` is zeros.
@@ -207,7 +207,7 @@ class Sampler:
         lane = None if lane is None else self._rings.schema.checked_lane(lane)
         with self._rings.lock:
             batch = self._fetcher.latest(lane)
-        return transformed(batch, self.options["transform"])
+        return transformed(batch, self._options["transform"])
 
     def prefetch(self, batch_size: int, depth: int = 2) -> Prefetcher:
         """An endless iterator of `sample(batch_size)`, drawn up to `depth` ahead on a background thread."""
@@ -232,7 +232,7 @@ class Sampler:
         """
         with self._rings.lock:
             batch = self._fetcher.steps(self._picks_of(index), None, relabel=False)
-        return transformed(batch, self.options["transform"])
+        return transformed(batch, self._options["transform"])
 
     def get_sequences(self, index: Any, length: int, *, burn_in: int = 0) -> Batch:
         """As `get`, for the sequences that `sample_sequences` gives around these steps."""
@@ -240,7 +240,7 @@ class Sampler:
         burn_in = whole_number("burn_in", burn_in, 0)
         with self._rings.lock:
             batch = self._fetcher.sequences(self._picks_of(index), None, burn_in, length, relabel=False)
-        return transformed(batch, self.transform)
+        return transformed(batch, self._options["transform"])
 
     def can_get(self, index: Any) -> np.ndarray:
         """For any integers, whether `get` would take them now: a bool array of the same shape.
@@ -249,12 +249,12 @@ class Sampler:
         first axis is the agents'. An index from another store cannot be recognised.
         """
         index = as_index(index)
-        pools = self.drawable.pools
+        pools = self._drawable.pools
         if self._is_independent and index.shape[:1] != (pools,):
             raise ValueError(f"index must have a row for each of the {pools} agents, but has shape {index.shape}.")
         with self._rings.lock:
-            self.drawable.refresh()
-            picks, _ = self.drawable.look_up(index.reshape(pools, index.size // pools))
+            self._drawable.refresh()
+            picks, _ = self._drawable.look_up(index.reshape(pools, index.size // pools))
         return (picks["count"] >= 0).reshape(index.shape)
 
     @property
@@ -264,11 +264,11 @@ class Sampler:
     def _picks_of(self, index: Any) -> Picks:
         index = as_index(index)
         rows = index if self._is_independent else index[None]
-        if rows.ndim != 2 or len(rows) != self.drawable.pools:
-            wanted = f"({self.drawable.pools}, B)" if self._is_independent else "(B,)"
+        if rows.ndim != 2 or len(rows) != self._drawable.pools:
+            wanted = f"({self._drawable.pools}, B)" if self._is_independent else "(B,)"
             raise ValueError(f"index must be shaped like batch.index, {wanted}, but has shape {index.shape}.")
-        self.drawable.refresh()
-        picks, all_found = self.drawable.look_up(rows)
+        self._drawable.refresh()
+        picks, all_found = self._drawable.look_up(rows)
         if not all_found:
             raise not_drawable("index", rows, picks)
         return picks
@@ -296,16 +296,16 @@ class Sampler:
     # Priorities
 
     def _prioritized(self) -> Prioritized:
-        if not isinstance(self.selection, Prioritized):
-            raise ValueError("This sampler has no priorities: build it with priority=mr.Priority().")
-        return self.selection
+        if not isinstance(self._selection, Prioritized):
+            raise ValueError(NO_PRIORITIES)
+        return self._selection
 
     @property
     def beta(self) -> float:
         """The exponent of the importance weights. Set it to anneal them."""
-        if not isinstance(self.selection, Prioritized):
+        if not isinstance(self._selection, Prioritized):
             raise AttributeError("This sampler has no beta: build it with priority=mr.Priority().")
-        return self.selection.beta
+        return self._selection.beta
 
     @beta.setter
     def beta(self, value: float) -> None:
@@ -324,31 +324,31 @@ class Sampler:
         Raises:
             ValueError: an error is NaN or infinite, or the shapes differ. No priority was changed.
         """
-        self.selection.update(*checked_update(index, errors))
+        self._selection.update(*checked_update(index, errors))
 
     # Resuming
 
     def _identity(self) -> list[Any]:
-        return [type(self).__name__, self._numbers, self.store.lanes, self.options["priority"] is not None]
+        return [type(self).__name__, self._numbers, self.store.lanes, self._options["priority"] is not None]
 
     def _rows_written(self) -> np.ndarray:
         return self._rings.cursors["head"][:, self._numbers]
 
     def state_dict(self) -> dict[str, Any]:
         """The random state, the priorities and `beta`, as plain Python values, and what the selectors save."""
-        with self.selection.lock, self._rings.lock:
+        with self._selection.lock, self._rings.lock:
             return {
                 "version": _STATE_VERSION,
                 "sampler": self._identity(),
                 "rows_written": self._rows_written().tolist(),
-                "random": hex(self.random.state[0]),
+                "random": hex(self._random.state[0]),
                 "priorities": None,
-                **self.selection.state(),
+                **self._selection.state(),
             }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on where `state_dict()` was taken. The store must hold at least the steps that it had then."""
-        with self.selection.lock, self._rings.lock:
+        with self._selection.lock, self._rings.lock:
             try:
                 if state["version"] > _STATE_VERSION:
                     raise ValueError("it is from a newer release")
@@ -357,18 +357,32 @@ class Sampler:
                 if (np.array(state["rows_written"]) > self._rows_written()).any():
                     raise ValueError("it is ahead of the store; load the store that was saved with it")
                 random = int(np.uint64(int(state["random"], 16)))
-                self.selection.load_state(state)
+                self._selection.load_state(state)
             except (ValueError, KeyError, TypeError, OverflowError) as error:
                 raise ValueError(f"This state cannot be loaded: {error}. The sampler is unchanged.") from None
-            self.random.restart(random)
+            self._random.restart(random)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The state is taken before the store is copied, so a writer cannot put it ahead of the copy.
-        with self.selection.lock:
+        with self._selection.lock:
             state = self.state_dict()
             state.pop("selector", None)  # The selectors go themselves, since not all of them can save their state.
             selectors = copy.deepcopy(self.selectors)
-        return _rebuild, (type(self), self.store, self._given_agents, self.options, state, selectors)
+        return _rebuild, (type(self), self.store, self._given_agents, self._options, state, selectors)
+
+
+class SamplerParts(NamedTuple):
+    """What adapters build on. It is kept off the sampler, whose names users' subclasses may need."""
+
+    options: Options
+    layout: BatchLayout
+    drawable: DrawableSteps
+    selection: Selection
+    random: RandomStream
+
+
+def parts_of(sampler: Sampler) -> SamplerParts:
+    return SamplerParts(sampler._options, sampler._layout, sampler._drawable, sampler._selection, sampler._random)
 
 
 def _rebuild(

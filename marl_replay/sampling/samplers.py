@@ -28,15 +28,15 @@ class _OnePoolSampler(Sampler):
     def all(self) -> Batch:
         """Every drawable step once: by agent, then lane, oldest first. Never relabelled or weighted."""
         with self._rings.lock:
-            self.drawable.require_steps()
-            batch = self._fetcher.steps(self.drawable.every_step(), None, relabel=False)
-        return transformed(batch, self.transform)
+            self._drawable.require_steps()
+            batch = self._fetcher.steps(self._drawable.every_step(), None, relabel=False)
+        return transformed(batch, self._options["transform"])
 
     def indices(self) -> np.ndarray:
         """`all().index`, without gathering the steps: int64 NumPy on any device, and empty if there are none."""
         with self._rings.lock:
-            self.drawable.refresh()
-            return self.drawable.index_of(self.drawable.every_step()[0])
+            self._drawable.refresh()
+            return self._drawable.index_of(self._drawable.every_step()[0])
 
 
 class AgentSampler(_OnePoolSampler):

@@ -8,7 +8,6 @@ import numpy as np
 from marl_replay.batch import FieldValues
 from marl_replay.common import names_in_words
 from marl_replay.rings import ROW, Rings, agent_of, count_of, lane_of, rewrite
-from marl_replay.sampling.indices import as_index
 from marl_replay.schema import DoesNotFit, Schema, SpaceSpec, Tree, array_space, refusal, to_numpy
 
 _REWARD = SpaceSpec(array_space((), np.float32))
@@ -40,9 +39,7 @@ def write_back(rings: Rings, batch: FieldValues, reward: Any, extras: Mapping[st
 
 def _rows_of(batch: FieldValues, schema: Schema) -> tuple[np.ndarray, np.ndarray]:
     """The row behind each entry of the batch's `reward`, and whether it is a step to write."""
-    index = batch["_steps"] if batch.has_time else as_index(batch["index"], "batch.index")
-    if not batch.has_time and index.shape != batch.leading_shape("index"):
-        raise refusal(f"batch.index has been changed to shape {index.shape}, so the batch's steps are not known")
+    index = to_numpy(batch["_steps"])
     agents = len(schema.agents)
     rows = np.empty(batch.leading_shape("reward"), ROW)
     rows["lane"] = lane_of(index, schema.lanes)

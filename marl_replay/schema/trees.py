@@ -13,7 +13,8 @@ def map_tree(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
     if isinstance(tree, dict):
         return {key: map_tree(function, tree[key], *[other[key] for other in others]) for key in tree}
     if isinstance(tree, tuple):
-        return tuple(map_tree(function, *parts) for parts in zip(tree, *others, strict=True))
+        build = getattr(tree, "_make", tuple)  # A named tuple stays one.
+        return build(map_tree(function, *parts) for parts in zip(tree, *others, strict=True))
     return function(tree, *others)
 
 

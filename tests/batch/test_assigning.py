@@ -1,5 +1,6 @@
 """A batch has one truth, on any device."""
 
+import collections
 import io
 import pickle
 
@@ -89,6 +90,60 @@ def test_assigning_to_an_agents_part_changes_only_that_part():
     part.obs = part.obs + 10
 
     assert part.take([1]).obs.tolist() == [11] and batch["a"].obs.tolist() == [0, 1, 2]
+
+
+def test_a_value_that_has_lost_the_batchs_axes_is_refused_where_it_is_needed():
+    batch = joint().all()
+
+    batch.obs = batch.obs.reshape(6)
+
+    assert batch["b"].next_obs.tolist() == [1, 2, 3] and batch.to("cpu").obs.shape == (6,)
+    for name in ("part", "team", "flat", "vector", "take", "concatenate", "to_tensordict"):
+        with pytest.raises(ValueError, match=r"obs has shape \(6,\)"):
+            READERS[name](batch)
+    batch.obs = None
+    batch.extras = {"names": ["x", "y", "z"]}
+    with pytest.raises(ValueError, match="extras holds a list"):
+        batch.take([0])
+
+
+def test_the_width_of_a_vector_follows_from_the_dtype_and_never_from_the_values():
+    batch = mr.AgentSampler(live(numbers_store(seen=spaces.Discrete(3)), [2, 1, 0])).all()
+    halved = batch.replace(obs=batch.obs / 2)
+
+    assert batch.vector().tolist() == [[0, 0, 1], [0, 1, 0]]
+    assert (halved.take([0]).vector().tolist(), halved.vector().tolist()) == ([[1]], [[1], [0.5]])
+
+
+def test_a_vector_has_the_frames_that_the_batch_has():
+    batch = joint(history=2).all()
+
+    batch.obs = batch.obs + 10
+
+    assert batch.vector().tolist() == batch.obs.tolist() == [[[10, 10], [10, 11], [11, 12]]] * 2
+
+
+def test_extras_for_a_whole_draw_or_batch_are_repeated_in_a_tensordict():
+    batch = joint().sample_episodes(2).replace(extras={"return": np.float32([[1, 2], [3, 4]]), "epoch": 7})
+
+    extras = batch.to_tensordict()["b", "extras"]
+
+    assert extras["return"][..., 0].tolist() == [[3] * 3, [4] * 3] and (extras["epoch"] == 7).all()
+
+
+def test_attributes_of_a_trajectory_and_named_tuples_survive_a_move():
+    batch = joint().sample_episodes(1)
+    batch.trajectory.memory = collections.namedtuple("Memory", "hidden cell")(np.zeros(1), np.ones(1))
+
+    assert torch.equal(batch.to("cpu").trajectory.memory.cell, torch.ones(1, dtype=torch.float64))
+
+
+def test_a_change_in_place_to_one_agents_part_disturbs_no_other():
+    batch = joint(device="cpu").all()
+
+    assert_tensors_are_apart(batch["a"].obs, batch["b"].obs, [])
+
+    assert batch.obs.tolist() == [[0, 1, 2], [1, 2, 3]]
 
 
 def test_gradients_flow_through_an_assigned_field():

@@ -96,6 +96,18 @@ def test_take_copies_and_refuses_draws_that_are_not_there():
             batch.take(draws)
 
 
+def test_the_teams_extra_stays_the_teams_when_its_shape_comes_to_look_like_the_agents():
+    batch = mr.JointSampler(two_agents()).all()
+    batch.extras = {"goal": np.array([[0, 1], [2, 3], [4, 5]])}
+
+    square = batch.take([0, 2])
+    joined = mr.Batch.concatenate([batch.take([0]), batch.take([2])])
+
+    for same in (square, joined, square.replace(), pickle.loads(pickle.dumps(square.to("cpu")))):
+        assert same["a"].extras["goal"].tolist() == [[0, 1], [4, 5]]
+        assert same.take([1]).extras["goal"].tolist() == [[4, 5]]
+
+
 def test_a_part_of_a_team_does_not_bootstrap_once_all_of_it_is_dead():
     store = numbers_store(["a", "b"])
     store.begin({"a": 1, "b": 2})
@@ -119,6 +131,22 @@ def test_replace_leaves_the_original_and_takes_some_agents_parts():
         batch.replace(obs=np.zeros(3))
     with pytest.raises(TypeError, match="no field 'advantage'"):
         batch.replace(advantage=batch.reward)
+    with pytest.raises(KeyError, match="'c' is not in this batch"):
+        batch.take([0, 1]).replace(obs={"a": np.zeros((2, 3)), "c": np.zeros((2, 3))})
+
+
+def test_replace_shares_no_dict_with_the_original():
+    batch = mr.JointSampler(two_agents()).all().replace(extras={})
+
+    batch.replace(extras=batch.extras).extras["new"] = batch.reward
+
+    assert batch.extras == {}
+
+
+def test_concatenate_takes_any_spelling_of_a_device():
+    batches = [mr.JointSampler(two_agents(), device=device).all() for device in ("cpu", "cpu:0")]
+
+    assert mr.Batch.concatenate(batches).size == 6
 
 
 def test_concatenate_pads_time_fills_weights_and_keeps_the_shared_extras():

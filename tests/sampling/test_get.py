@@ -93,6 +93,20 @@ def test_a_transform_sees_every_batch_and_can_be_set():
     assert sampler.latest().obs == 1
 
 
+def test_a_subclass_may_have_members_of_its_own():
+    class Own(mr.AgentSampler):
+        def __init__(self, store):
+            super().__init__(store)
+            self.options = self.random = self.layout = "mine"
+
+        def transform(self, batch):
+            pytest.fail("It is not the option.")
+
+    sampler = Own(one_life([5, 6], ends="truncated"))
+
+    assert [batch.obs.item() for batch in (sampler.sample(1), sampler.all(), sampler.sample_episodes(1))] == [5] * 3
+
+
 def test_a_writer_does_not_wait_for_a_transform():
     store = one_life([0, 1])
 

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import marl_replay as mr
+from marl_replay.sampling import parts_of
 from tests.play import RandomPlay, live, numbers_store, one_life
 
 PLAIN = mr.Priority(alpha=1, beta=1, epsilon=0)
@@ -116,4 +117,4 @@ def test_ten_million_wild_updates_leave_no_weight_on_a_row_that_is_no_step():
         sampler.update_priorities(batch.index, 10 ** random.uniform(-30, 30, 100_000))
 
     sampler.update_priorities(sampler.all().index, np.full(len(sampler), 1e-200))
-    assert sampler.selection.totals()[0] == pytest.approx(len(sampler) * 1e-200, rel=1e-9, abs=0)
+    assert parts_of(sampler).selection.totals()[0] == pytest.approx(len(sampler) * 1e-200, rel=1e-9, abs=0)

@@ -109,6 +109,17 @@ def test_parts_of_a_joint_batch_know_their_agents():
     assert (rewards(store, "a"), rewards(store, "b")) == ([8, 2, 3], [7, 5, 6])
 
 
+def test_a_batch_knows_its_steps_whatever_is_assigned_to_its_index():
+    sampler = mr.AgentSampler(live(numbers_store(lanes=2), [0, 1, 2, 3], [1, 2, 3], lane=1))
+    first, second = sampler.all().take([1]), sampler.all().take([2])
+    first.index = np.zeros(1, np.int64)
+    batch = mr.Batch.concatenate([first, second]).replace(index=np.arange(2))
+
+    sampler.write_back(batch, reward=[20, 30])
+
+    assert rewards(sampler.store) == [1, 20, 30] and batch.lane.tolist() == [1, 1]
+
+
 def test_tensors_with_gradients_are_taken():
     sampler = mr.JointSampler(with_memory(), device="cpu")
     batch = sampler.all()

@@ -16,6 +16,7 @@ from marl_replay.schema import to_numpy
 Fetch: TypeAlias = Callable[[Picks, np.ndarray | None], Batch]
 """Gathers picks, and gives them these weights, `[pools, n]`, if any."""
 
+NO_PRIORITIES = "This sampler has no priorities: build it with priority=mr.Priority()."
 FOREIGN_INDEX = "index holds a value that is not from this sampler's batches. No priority was changed."
 BAD_ERRORS = "errors holds a NaN, or an infinite or overflowing value. No priority was changed."
 
@@ -42,7 +43,7 @@ class Selection(abc.ABC):
 
     def update(self, index: np.ndarray, errors: np.ndarray) -> None:
         """Learn from the errors of some steps, as `checked_update` gives them."""
-        raise ValueError("This sampler has no priorities: build it with priority=mr.Priority().")
+        raise ValueError(NO_PRIORITIES)
 
     def state(self) -> dict[str, Any]:
         """Its entries in the sampler's `state_dict`."""
