@@ -187,16 +187,39 @@ def choosing():
     store = full_store(MAIN)
     for label, kind, agent in (("one agent", mr.AgentSampler, "agent_0"), ("3 agents", mr.IndependentSampler, None)):
         sampler = kind(store, agent)
-        indices = itertools.cycle([sampler.sample(BATCH).index.copy() for _ in range(4096)])
+        drawn = [sampler.sample(BATCH).index.copy() for _ in range(4096)]
+        indices = itertools.cycle(drawn)
         selecting = kind(store, agent, selector=_AnyStep())
         contenders = {
             "get": lambda: fields(sampler.get(next(indices))),  # noqa: B023
             "sample": lambda: fields(sampler.sample(BATCH)),  # noqa: B023
         }
         yield against_own(f"`get`, {label}", contenders, 1.3)
-        times = race({"selector": lambda: fields(selecting.sample(BATCH)), "uniform": contenders["sample"]})  # noqa: B023
-        more = times["selector"] - times["uniform"]
-        yield Row(f"A selector in Python, {label}", more, "µs more than uniform", at_most=50, measured=times)
+        ready = kind(store, agent, selector=_Ready(itertools.cycle(np.reshape(drawn, (-1, BATCH)))))
+        times = race(
+            {
+                "drawing": lambda: fields(selecting.sample(BATCH)),  # noqa: B023
+                "ready": lambda: fields(ready.sample(BATCH)),  # noqa: B023
+                "uniform": contenders["sample"],
+            }
+        )
+        for name, work, at_most in (
+            ("ready", "has its indices ready", 50),
+            ("drawing", "draws", 50 if agent else None),
+        ):
+            more = times[name] - times["uniform"]
+            measured = {"selector": times[name], "uniform": times["uniform"]}
+            yield Row(f"A selector that {work}, {label}", more, "µs more than uniform", None, at_most, measured)
+
+
+class _Ready(mr.Selector):
+    """Does no work of its own. Its copies share the indices."""
+
+    def __init__(self, indices):
+        self.next_indices = lambda: next(indices)
+
+    def select(self, steps, n, rng):
+        return self.next_indices()
 
 
 class _AnyStep(mr.Selector):

@@ -96,10 +96,18 @@ class DrawableSteps:
         if version == self.version:
             return
         while (least := _catch_up.run(self.rings.arrays, self.arrays)) == _NO_ROOM:
-            # With the spans twice in a row, each number finds its own before and after the growth.
-            self.arrays = self.arrays.replaced(spans=np.tile(self.arrays.spans, (1, 2)))
+            self._double_spans()
         self.least = least
         self.version = version
+
+    def _double_spans(self) -> None:
+        """With the spans twice in a row, each number finds its own before and after the growth."""
+        old = self.arrays.spans
+        rings, size = old.shape
+        spans = zeros((rings, 2 * size), SPAN)
+        spans[:, :size] = old
+        spans[:, size:] = old
+        self.arrays = self.arrays.replaced(spans=spans)
 
     def require_steps(self) -> None:
         """Refresh, and raise `NotEnoughData` if a pool is empty."""

@@ -9,7 +9,19 @@ from typing import Annotated
 
 import numpy as np
 
-from marl_replay.kernels import ArrayOf, Bound, Integers, Record, Records, address_of, helper, load_u8, signed, unsigned
+from marl_replay.kernels import (
+    ArrayOf,
+    Bound,
+    Integers,
+    Record,
+    Records,
+    address_of,
+    helper,
+    load_u8,
+    prefetch,
+    signed,
+    unsigned,
+)
 from marl_replay.rings import RingArrays, count_of, encode_index, header_of
 from marl_replay.schema import ACTED_BEFORE
 
@@ -93,20 +105,40 @@ def span_of(drawable: DrawableArrays, ring: int, number: int) -> Record:
 
 
 @helper
-def spans_to_search(drawable: DrawableArrays, ring: int, keys: np.ndarray, value: int) -> tuple[int, int]:
-    """The first of some spans, and how many they are, among which the answer of `find_span` is."""
+def prefetch_span(drawable: DrawableArrays, ring: int, number: int) -> None:
+    spans = drawable.spans
+    prefetch(address_of(spans) + ring * spans.strides[0] + (number & (spans.shape[1] - 1)) * spans.strides[1])
+
+
+@helper
+def guess_span(drawable: DrawableArrays, ring: int, keys: np.ndarray, value: int) -> int:
+    """What `find_span` would answer if all spans were equally long."""
     wrap = keys.shape[1] - 1
-    number = drawable.by_ring[ring].first_span
-    size = drawable.by_ring[ring].end_span - number
-    least = keys[ring, number & wrap]
-    most = keys[ring, (number + size - 1) & wrap]
-    if least <= value < most:  # Where episodes are about equally long, a guess spares most of the cache misses.
-        guess = number + int((value - least) / (most - least) * (size - 1))
-        low = max(guess - 2, number)
-        high = min(guess + 2, number + size - 1)
-        if (keys[ring, low & wrap] <= value) & (value < keys[ring, high & wrap]):
-            return low, high - low
-    return number, size
+    first = drawable.by_ring[ring].first_span
+    last = drawable.by_ring[ring].end_span - 1
+    least = keys[ring, first & wrap]
+    most = keys[ring, last & wrap]
+    if not least <= value < most:
+        return last
+    return first + int((value - least) / (most - least) * (last - first))
+
+
+@helper
+def spans_to_search(drawable: DrawableArrays, ring: int, keys: np.ndarray, value: int, guess: int) -> tuple[int, int]:
+    """The first of some spans, and how many they are, among which the answer of `find_span` is.
+
+    A good guess spares most of the cache misses.
+    """
+    wrap = keys.shape[1] - 1
+    first = drawable.by_ring[ring].first_span
+    end = drawable.by_ring[ring].end_span
+    low = max(guess - 1, first)
+    high = min(guess + 2, end - 1)
+    if (keys[ring, low & wrap] <= value) & (value < keys[ring, high & wrap]):
+        return low, high - low
+    if value >= keys[ring, (end - 1) & wrap]:
+        return end - 1, 1
+    return first, end - first
 
 
 @helper
@@ -119,7 +151,7 @@ def halve_spans(ring: int, keys: np.ndarray, value: int, number: int, size: int)
 @helper
 def find_span(drawable: DrawableArrays, ring: int, keys: np.ndarray, value: int) -> int:
     """The number of the ring's last span whose key is at most `value`. `keys` is one field of the spans."""
-    number, size = spans_to_search(drawable, ring, keys, value)
+    number, size = spans_to_search(drawable, ring, keys, value, guess_span(drawable, ring, keys, value))
     while size > 1:
         number, size = halve_spans(ring, keys, value, number, size)
     return number

@@ -11,7 +11,16 @@ from marl_replay.rings import encode_index
 from marl_replay.sampling.drawable import DrawableSteps
 from marl_replay.sampling.indices import as_index
 from marl_replay.sampling.picks import Picks
-from marl_replay.sampling.spans import DrawableArrays, find_span, find_total, halve_spans, span_of, spans_to_search
+from marl_replay.sampling.spans import (
+    DrawableArrays,
+    find_span,
+    find_total,
+    guess_span,
+    halve_spans,
+    prefetch_span,
+    span_of,
+    spans_to_search,
+)
 
 _ALL = 2**62
 _LISTED_AT_ONCE = 4096
@@ -119,7 +128,6 @@ def _find_steps(drawable: DrawableArrays, pool: int, totals: Integers, values: I
     searches = _searches()
     for first in range(0, len(values), len(searches)):
         own = values[first : first + len(searches)]
-        largest = 1
         for i in range(len(own)):
             position = own[i] + totals[-1] if own[i] < 0 else own[i]
             if not 0 <= position < totals[-1]:
@@ -129,7 +137,13 @@ def _find_steps(drawable: DrawableArrays, pool: int, totals: Integers, values: I
             search = searches[i]
             search.ring = ring
             search.step = drawable.by_ring[ring].steps - (totals[within_pool] - position)
-            search.number, search.size = spans_to_search(drawable, ring, keys, search.step)
+            search.number = guess_span(drawable, ring, keys, search.step)
+            for near in (-1, 0, 2):
+                prefetch_span(drawable, signed(ring), search.number + near)
+
+        largest = 1
+        for search in searches[: len(own)]:
+            search.number, search.size = spans_to_search(drawable, search.ring, keys, search.step, search.number)
             largest = max(largest, search.size)
 
         while largest > 1:  # All searches go on in step, so that their cache misses overlap.
