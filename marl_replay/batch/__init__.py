@@ -4,9 +4,7 @@ from marl_replay.batch.batch import Batch, values_of
 from marl_replay.batch.block import BlockLayout
 from marl_replay.batch.device import Device
 from marl_replay.batch.fields import BURN_IN, FIELDS, NO_STEP
-from marl_replay.batch.joining import join_agents
 from marl_replay.batch.layout import BatchLayout, Member
-from marl_replay.batch.moving import writable
 from marl_replay.batch.values import ByAgent, FieldValues
 from marl_replay.batch.vectors import flatten
 
@@ -22,7 +20,5 @@ __all__ = [
     "FieldValues",
     "Member",
     "flatten",
-    "join_agents",
     "values_of",
-    "writable",
 ]

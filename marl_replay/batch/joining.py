@@ -1,4 +1,4 @@
-"""Several batches as one: along the batch axis, or along a new agent axis."""
+"""Several batches as one, joined along the batch axis."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -37,18 +37,6 @@ def concatenate(batches: Sequence[FieldValues]) -> FieldValues:
         if all(batch[name] is not None for batch in batches):
             joined.remember(name, _join_field(batches, name))
     return joined
-
-
-def join_agents(batches: Sequence[FieldValues]) -> FieldValues:
-    """Batches of one agent each, and of one size, as an independent batch."""
-    batches = _with_equal_time(batches)
-    members = [batch.layout.members[0] for batch in batches]
-    stored = {
-        name: stack_agents({member.name: batch[name] for member, batch in zip(members, batches, strict=True)})
-        for name in dict.fromkeys(name for batch in batches for name in batch.stored)
-    }
-    first = batches[0]
-    return FieldValues(first.layout.with_agent_axis(members), first.shape, stored, first.device)
 
 
 def _traits(batch: FieldValues) -> dict[str, object]:

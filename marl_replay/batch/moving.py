@@ -44,12 +44,12 @@ def packed(values: FieldValues) -> FieldValues:
 
 
 def unpacked(values: FieldValues) -> FieldValues:
-    return writable(values).with_leaves(
+    return _writable(values).with_leaves(
         lambda leaf: Device(leaf.device).move(leaf.array) if isinstance(leaf, _PackedTensor) else leaf
     )
 
 
-def writable(values: FieldValues) -> FieldValues:
+def _writable(values: FieldValues) -> FieldValues:
     """With copies of the arrays that cannot be written, such as those that Ray hands out."""
     return values.with_leaves(
         lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) and not leaf.flags.writeable else leaf

@@ -1,43 +1,105 @@
-"""Putting the shards' draws together into one batch."""
+"""Putting the shards' draws together into one batch, with one copy of each value."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from marl_replay.batch import Batch, BatchLayout, FieldValues, join_agents, values_of, writable
-from marl_replay.distributed.source import Draws
+from marl_replay.batch import FIELDS, Batch, BatchLayout, ByAgent, FieldValues
+from marl_replay.distributed.source import RUNS, Draws
+from marl_replay.rings import lane_of
 from marl_replay.sampling import importance_weights
+from marl_replay.schema import Tree, map_tree
+
+
+class _Piece(NamedTuple):
+    places: np.ndarray
+    """Where along `B` its draws go."""
+    draws: Draws
 
 
 def merge(
-    layout: BatchLayout,
-    drawn: Mapping[int, list[Draws | None]],
-    owners: np.ndarray,
-    shards: int,
-    width: int,
-    beta: float,
+    layout: BatchLayout, drawn: Mapping[int, list[Draws | None]], owners: np.ndarray, shards: int, beta: float
 ) -> Batch:
-    """The batch that one big store would have given. Collector `i` has its lanes from `i * width` on.
+    """The batch that one big store would have given.
 
     Args:
-        drawn: by shard, in rising order, the draws of each pool.
+        drawn: by shard, the draws of each pool.
         owners: `[pools, B]`, the shard that each place of the batch has its draw from.
-        width: the lanes of one collector.
     """
-    is_independent = layout.agent_axis and not layout.joint
-    pools = []
-    for pool, own in enumerate(owners):
-        pieces = [draws for by_pool in drawn.values() if (draws := by_pool[pool])]
-        pool_layout = layout.of_agent(pool) if is_independent else layout
-        batches = [Batch(FieldValues(pool_layout, piece.shape, piece.fields, None)) for piece in pieces]
-        places = np.argsort(np.argsort(own, kind="stable"))
-        batch = batches[0] if len(batches) == 1 else Batch.concatenate(batches).take(places)
-        batch.index = batch.index * shards + own
-        seat, lane = np.divmod(batch.lane, width)
-        batch.lane = (seat * shards + own) * width + lane
-        if batch.weight is not None:
-            priorities = np.concatenate([piece.priorities for piece in pieces])[places]
-            batch.weight = importance_weights(priorities[None], beta)[0]
-        pools.append(values_of(batch))
-    # Ray's arrays cannot be written, and one shard's may not have been copied yet.
-    return Batch(writable(join_agents(pools) if is_independent else pools[0]))
+    pools = [
+        [_Piece(np.flatnonzero(own == shard), draws) for shard, by_pool in drawn.items() if (draws := by_pool[pool])]
+        for pool, own in enumerate(owners)
+    ]
+    every = [piece.draws for pieces in pools for piece in pieces]
+    shape = (owners.shape[1], *max(draws.shape[1:] for draws in every))
+    merged = FieldValues(layout, shape, {}, None)
+    for name in dict.fromkeys(name for draws in every for name in draws.fields):
+        merged.stored[name] = _merged_field(merged, name, pools)
+
+    index = merged.stored["index"]
+    index *= shards
+    index += owners.reshape(index.shape)
+    if "weight" in merged.stored:
+        priorities = np.empty(owners.shape)
+        for own, pieces in zip(priorities, pools, strict=True):
+            for places, draws in pieces:
+                own[places] = draws.priorities
+        merged.stored["weight"] = importance_weights(priorities, beta).reshape(index.shape)
+    return Batch(merged)
+
+
+def lane_in_service(index: Any, shards: int, collectors: int, width: int) -> Any:
+    """The lanes of a merged batch's `index`. Collector `i` has the `width` lanes from `i * width` on."""
+    shard = index % shards
+    seats = (collectors - shard + shards - 1) // shards
+    lane = lane_of(index // (shards * RUNS), seats * width)
+    return (lane // width * shards + shard) * width + lane % width
+
+
+def _merged_field(merged: FieldValues, name: str, pools: Sequence[list[_Piece]]) -> Tree:
+    layout = merged.layout
+    field = FIELDS[name]
+    cells = merged.shape[: 1 if field.per_draw else 2]
+    for pieces in pools:
+        if len({name in draws.fields for _, draws in pieces}) > 1:
+            raise ValueError(f"Only some shards have {name}. All collectors must record the same fields.")
+    models = [pieces[0].draws.fields.get(name) for pieces in pools]
+    axis = int(layout.joint and not field.of_team and not isinstance(models[0], ByAgent))  # Of `B`, in a piece.
+
+    def form(leaf: Any) -> Any:
+        if leaf is None:
+            return None
+        return [(*leaf.shape[:axis], *cells, *leaf.shape[axis + len(cells) :]), leaf.dtype]
+
+    def new(form: Any, lead: tuple[int, ...] = ()) -> Any:
+        if form is None:
+            return None
+        shape, dtype = form
+        return np.full(lead + shape, field.padding, dtype) if len(cells) == 2 else np.empty(lead + shape, dtype)
+
+    forms = [map_tree(form, model) for model in models]
+    if not layout.agent_axis or layout.joint:
+        targets = [map_tree(new, forms[0])]
+        result = ByAgent(targets[0]) if isinstance(models[0], ByAgent) else targets[0]
+    elif all(other == forms[0] for other in forms):
+        result = map_tree(lambda form: new(form, (len(pools),)), forms[0])
+        targets = [map_tree(lambda leaf: leaf[pool], result) for pool in range(len(pools))]  # noqa: B023
+    else:
+        targets = [map_tree(new, own) for own in forms]
+        result = ByAgent(zip(layout.agents, targets, strict=True))
+
+    for target, pieces in zip(targets, pools, strict=True):
+        for places, draws in pieces:
+            along_batch = slice(None) if len(pieces) == 1 else places
+            where = (*[slice(None)] * axis, along_batch, *map(slice, draws.shape[1 : len(cells)]))
+            _place(target, where, draws.fields.get(name))
+    return result
+
+
+def _place(target: Tree, where: tuple[Any, ...], value: Tree) -> None:
+    def place(out: Any, leaf: Any) -> None:
+        if out is not None:
+            out[where] = leaf
+
+    map_tree(place, target, value)

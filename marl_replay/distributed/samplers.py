@@ -19,7 +19,7 @@ from marl_replay import sampling
 from marl_replay.batch import Batch
 from marl_replay.common import names_in_words, whole_number
 from marl_replay.distributed.cluster import answers, running_ray
-from marl_replay.distributed.merging import merge
+from marl_replay.distributed.merging import lane_in_service, merge
 from marl_replay.distributed.service import ShardedStore, actors_of, schema_of
 from marl_replay.errors import NotEnoughData
 from marl_replay.rings import Backend, Rings
@@ -57,6 +57,9 @@ class _RemoteSampler:
         empty = Rings(replace(schema_of(store), lanes=1), Backend(warns_of_size=False))
         self._model: sampling.Sampler = self._kind(Store.from_rings(empty), agents, **options)
         self._parts = parts_of(self._model)
+        width = schema_of(store).lanes // store.collectors
+        lane_of = functools.partial(lane_in_service, shards=store.shards, collectors=store.collectors, width=width)
+        self._layout = replace(self._parts.layout, lane_of=lane_of)
         model = self._model
         self._given_agents = (
             agents if self._kind is sampling.AgentSampler and not isinstance(agents, list) else model.agents
@@ -152,8 +155,7 @@ class _RemoteSampler:
             owners, drawn = self._ask_shards(method, what, size, arguments)
         if size is None:
             owners = np.repeat(list(drawn), [own[0].shape[0] for own in drawn.values()])[None]
-        width = schema_of(self.store).lanes // self.store.collectors
-        batch = merge(self._parts.layout, drawn, owners, self.store.shards, width, getattr(self, "beta", 0.0))
+        batch = merge(self._layout, drawn, owners, self.store.shards, getattr(self, "beta", 0.0))
         device = self._parts.options["device"]
         return transformed(batch if device is None else batch.to(device), self.transform)
 

@@ -61,8 +61,8 @@ class Source:
     def _draw(self, sampler: Any, method: str, count: int, arguments: dict[str, int]) -> Draws:
         batch = sampler.all() if method == "all" else getattr(sampler, method)(count, **arguments)
         priorities = None if batch.weight is None else sampler.priorities(batch.index)
-        batch.index = batch.index * RUNS + self.run
         values = values_of(batch)
+        values["index"] = batch.index * RUNS + self.run
         return Draws(values.shape, values.stored, priorities)
 
     def update(self, index: np.ndarray, errors: np.ndarray, highest: np.ndarray) -> list[float]:

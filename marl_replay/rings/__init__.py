@@ -11,6 +11,7 @@ from marl_replay.rings.copying import (
     restore,
     set_cursors,
 )
+from marl_replay.rings.fast_path import STEADY
 from marl_replay.rings.index import agent_of, count_of, encode_index, lane_of
 from marl_replay.rings.pending import ADD, AMEND, BEGIN, CHAIN, CLEAR, END, PendingWrites, no_episode, pending_dtype
 from marl_replay.rings.rewriting import rewrite
@@ -39,6 +40,7 @@ __all__ = [
     "END",
     "PIECE_NBYTES",
     "ROW",
+    "STEADY",
     "WORDS_PER_CURSOR",
     "Backend",
     "ColumnStorage",

@@ -11,7 +11,7 @@ from gymnasium import spaces
 from marl_replay.rings.backend import Backend
 from marl_replay.rings.commit import commit, explain
 from marl_replay.rings.compressed import LZ4Storage
-from marl_replay.rings.fast_path import DECLINED, STEADY, FastPath, fast_path_for, stage_arrays, stage_dicts
+from marl_replay.rings.fast_path import DECLINED, FastPath, fast_path_for, stage_arrays, stage_dicts
 from marl_replay.rings.pending import AMEND, PendingWrites, pending_dtype
 from marl_replay.rings.rows import COLUMN, CURSOR, SETTINGS, WORDS_PER_CURSOR, RingArrays, Rows, take_column
 from marl_replay.rings.storage import ColumnStorage
@@ -143,17 +143,21 @@ class Rings:
             first[:] = write
             self.commit()
 
-    def stage_plain_dicts(self, lane: int, dicts: tuple[object, ...]) -> bool:
-        """Fill the first pending write from the five dicts of a step, if the fast path takes them."""
-        return self.fast_path is not None and stage_dicts.run(self.fast_path, lane, *dicts) != DECLINED
+    def stage_plain_dicts(
+        self, lane: int, actions: Any, observations: Any, rewards: Any, terminations: Any, truncations: Any
+    ) -> int:
+        """Fill the first pending write from a step's dicts. Returns `STEADY`, `FLAGGED`, or 0 if it declines them."""
+        if self.fast_path is None:
+            return DECLINED
+        return stage_dicts.run(self.fast_path, lane, actions, observations, rewards, terminations, truncations)
 
-    def stage_steady_dicts(self, lane: int, dicts: tuple[object, ...]) -> bool:
-        """As `stage_plain_dicts`, but also false if an agent ends."""
-        return self.fast_path is not None and stage_dicts.run(self.fast_path, lane, *dicts) == STEADY
-
-    def stage_plain_arrays(self, arrays: tuple[object, ...]) -> bool:
-        """Fill all pending writes from the five arrays of a step of all lanes, if the fast path takes them."""
-        return self.fast_path is not None and stage_arrays.run(self.fast_path, *arrays)
+    def stage_plain_arrays(
+        self, actions: Any, observations: Any, rewards: Any, terminations: Any, truncations: Any
+    ) -> bool:
+        """Fill all pending writes from the arrays of a step of all lanes, if the fast path takes them."""
+        if self.fast_path is None:
+            return False
+        return stage_arrays.run(self.fast_path, actions, observations, rewards, terminations, truncations)
 
     def _put_pending_values(self, writes: int) -> None:
         pending = self.pending.arrays

@@ -227,12 +227,12 @@ class Store(Views):
         schema = rings.schema
         if type(lane) is not int or not 0 <= lane < schema.lanes:
             lane = schema.checked_lane(lane)
-        dicts = (actions, observations, rewards, terminations, truncations)
         with rings.lock:
-            if extras or not rings.stage_plain_dicts(lane, dicts):
+            if extras or not rings.stage_plain_dicts(lane, actions, observations, rewards, terminations, truncations):
                 alive = rings.alive(lane)
                 if not any(alive):
                     raise no_episode(lane)
+                dicts = (actions, observations, rewards, terminations, truncations)
                 stage_step(rings.pending, lane, alive, dicts, infos, extras)
             if state is not None or schema.state_space is not None:
                 stage_state(rings.pending, state)
@@ -306,14 +306,13 @@ class Store(Views):
             ValueError: as `add`. Nothing was stored, in any lane.
         """
         rings = self.rings
-        arrays = (actions, observations, rewards, terminations, truncations)
         nothing_else = action_masks is state is extras is present is lanes is rings.schema.state_space is None
         with rings.lock:
-            if nothing_else and rings.stage_plain_arrays(arrays):
+            if nothing_else and rings.stage_plain_arrays(actions, observations, rewards, terminations, truncations):
                 writes = rings.schema.lanes
             else:
                 writes = stage_lanes(rings.pending, ADD, lanes, present, action_masks, state)
-                stage_steps(rings.pending, writes, arrays, extras)
+                stage_steps(rings.pending, writes, (actions, observations, rewards, terminations, truncations), extras)
             rings.commit(writes)
 
     # Keeping it

@@ -11,7 +11,7 @@ from marl_replay.schema import Agent, SpaceSpec, Tree, check_action, convert, co
 from marl_replay.store import Store
 
 WHOLE = (int, np.int64)
-_FAILED = "The last step or reset was refused or interrupted, which ended the episode. Call reset."
+FAILED = "The last step or reset was refused or interrupted, which ended the episode. Call reset."
 
 
 class Recorder:
@@ -86,19 +86,23 @@ class Recorder:
             raise RuntimeError(self._blocked)
 
     def _attempt(self, work: Callable[..., Any], *arguments: Any) -> Any:
-        """Run a reset or a step of the environment, with the storing of its result.
-
-        If that fails, the environment may have moved on without the store. So the stored episodes end here, and
-        the recorder takes no step until the next reset.
-        """
-        self._blocked = _FAILED
+        """Run a reset or a step of the environment, with the storing of its result."""
+        self._blocked = FAILED
         try:
             result = work(*arguments)
         except BaseException:
-            if not self.store.rings.backend.refusal:
-                for lane in self._lanes:
-                    self.store.end(lane=lane)
+            self._abandon()
             raise
         self._blocked = None
         self._extras = {}
         return result
+
+    def _abandon(self) -> None:
+        """After a failure, the environment may have moved on without the store.
+
+        So the stored episodes end here, and the recorder takes no step until the next reset.
+        """
+        self._blocked = FAILED
+        if not self.store.rings.backend.refusal:
+            for lane in self._lanes:
+                self.store.end(lane=lane)

@@ -4,7 +4,8 @@ from typing import Any
 
 from pettingzoo.utils.wrappers import BaseParallelWrapper
 
-from marl_replay.wrappers.base import WHOLE, Recorder
+from marl_replay.rings import STEADY
+from marl_replay.wrappers.base import FAILED, WHOLE, Recorder
 
 
 class ParallelRecorder(Recorder, BaseParallelWrapper):
@@ -34,23 +35,29 @@ class ParallelRecorder(Recorder, BaseParallelWrapper):
             action: Any = actions.get(agent)
             plain = type(action) in WHOLE and choices[agent][0] <= action < choices[agent][1]
             moves[agent] = action if plain else self._copy_action(agent, action)
-        return self._attempt(self._step, actions, moves)
-
-    def _step(self, actions: dict[Any, Any], moves: dict[Any, Any]) -> Any:
-        """`moves` are the checked copies of the recorded agents' actions."""
-        observations, rewards, terminations, truncations, _ = result = self.env.step(actions)
-        rings = self.store.rings
-        if moves and self._state_spec is None:
-            with rings.lock:
-                if rings.stage_steady_dicts(self._lane, (moves, observations, rewards, terminations, truncations)):
-                    rings.commit()
-                    return result
-        self._add(moves, *result)
+        self._blocked = FAILED
+        try:
+            observations, rewards, terminations, truncations, _ = result = self.env.step(actions)
+            rings = self.store.rings
+            if moves and self._state_spec is None:
+                with rings.lock:
+                    staged = rings.stage_plain_dicts(
+                        self._lane, moves, observations, rewards, terminations, truncations
+                    )
+                    if staged == STEADY:
+                        rings.commit()
+                        self._blocked = None
+                        return result
+        except BaseException:
+            self._abandon()
+            raise
+        self._attempt(self._add, moves, *result)
         return result
 
     def _add(
         self, moves: Any, observations: Any, rewards: Any, terminations: Any, truncations: Any, infos: Any
     ) -> None:
+        """`moves` are the checked copies of the recorded agents' actions."""
         if not moves:  # The recorded agents are all gone, though the environment may bring one back.
             back = [
                 a for a in self.env.agents if a in self._numbers and not (terminations.get(a) or truncations.get(a))

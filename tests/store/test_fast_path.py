@@ -54,8 +54,8 @@ def test_a_plain_step_is_taken_by_the_kernel():
     store, step = numbers_store("ab", seen=SEEN), step_with([values[0] for values in VALUES])
     arrays = np.zeros((1, 2), int), np.stack([FRAME, FRAME])[None], np.zeros((1, 2)), *np.zeros((2, 1, 2), bool)
 
-    assert store.rings.stage_steady_dicts(0, tuple(step))
-    assert store.rings.stage_plain_arrays(arrays)
+    assert store.rings.stage_plain_dicts(0, *step)
+    assert store.rings.stage_plain_arrays(*arrays)
 
 
 @pytest.mark.parametrize("field", object_layout.ARRAY.names[:2] + object_layout.ARRAY.names[3:])
