@@ -7,7 +7,7 @@ import copy
 import json
 import signal
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import mpe2  # noqa: F401  Registers the mpe/... ids.
@@ -66,7 +66,31 @@ class Args:
     out: Path | None = None
     """The run's folder; by default under runs/."""
     resume: bool = False
-    """Go on from the checkpoint in the run's folder, which is written on Ctrl-C and at the end."""
+    """Go on from the checkpoint in the run's folder, which is written on Ctrl-C and at the end.
+    The run's flags are restored, but for those that are given again."""
+
+
+FIXED = ("env", "env_kwargs", "copies", "share", "cnn", "norm", "history", "prioritized", "capacity", "hidden")
+"""The flags that a resumed run cannot change."""
+
+
+def folder_of(args: Args) -> Path:
+    return args.out.expanduser() if args.out else Path("runs") / f"idqn-{args.env.replace('/', '-')}-{args.seed}"
+
+
+def read_args() -> Args:
+    args = tyro.cli(Args)
+    if not args.resume:
+        return args
+    out = folder_of(args)
+    if not (out / "learners.pt").exists():
+        others = [f"--out {file.parent}" for file in sorted(Path("runs").glob("idqn-*/learners.pt"))]
+        raise SystemExit(f"{out} has no run to resume. Name its folder: {' or '.join(others or ['--out FOLDER'])}.")
+    before = Args(**torch.load(out / "learners.pt", weights_only=True).get("args", vars(args) | {"out": None}))
+    args = tyro.cli(Args, default=replace(before, out=out))
+    if changed := [name for name in FIXED if getattr(args, name) != getattr(before, name)]:
+        raise SystemExit(f"The run in {out} has {changed[0]}={getattr(before, changed[0])!r}, which cannot change.")
+    return args
 
 
 def make_env(args: Args) -> pettingzoo.ParallelEnv:
@@ -191,7 +215,7 @@ def main(args: Args) -> None:
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)  # Idle units leave tiny numbers in Adam, which the processor is slow with.
     torch.manual_seed(args.seed)
-    out = args.out or Path("runs") / f"idqn-{args.env.replace('/', '-')}-{args.seed}"
+    out = folder_of(args)
     out.mkdir(parents=True, exist_ok=True)
 
     saved = torch.load(out / "learners.pt", weights_only=True) if args.resume else None
@@ -238,15 +262,16 @@ def main(args: Args) -> None:
     # The store goes first: learners may lag behind their store, but never be ahead of it.
     store.save(out / "store")
     states = [part.state_dict() for part in parts]
-    torch.save({"parts": states, "random": torch.get_rng_state(), "curve": curve}, out / "learners.new")
+    flags = vars(args) | {"out": None}
+    torch.save({"parts": states, "random": torch.get_rng_state(), "curve": curve, "args": flags}, out / "learners.new")
     (out / "learners.new").replace(out / "learners.pt")
     signal.signal(signal.SIGINT, previous_handler)
     if interrupted:
-        print(f"Saved {out} at step {store.total_steps}. Add --resume to go on.")
+        print(f"Saved {out} at step {store.total_steps}. Go on with --resume --out {out}")
         raise SystemExit(130)
     print(f"Trained for {time.perf_counter() - started:.0f} s. Results go to {out}.")
     report(out, args.env, curve, {name: evaluate(args, learners, name) for name in ("greedy", "random", "idle")})
 
 
 if __name__ == "__main__":
-    main(tyro.cli(Args))
+    main(read_args())

@@ -4,6 +4,7 @@ from marl_replay.batch.batch import Batch, values_of
 from marl_replay.batch.block import BlockLayout
 from marl_replay.batch.device import Device
 from marl_replay.batch.fields import BURN_IN, FIELDS, NO_STEP
+from marl_replay.batch.handover import Handover
 from marl_replay.batch.layout import BatchLayout, Member
 from marl_replay.batch.values import ByAgent, FieldValues
 from marl_replay.batch.vectors import flatten
@@ -18,6 +19,7 @@ __all__ = [
     "ByAgent",
     "Device",
     "FieldValues",
+    "Handover",
     "Member",
     "flatten",
     "values_of",

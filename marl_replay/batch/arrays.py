@@ -35,7 +35,16 @@ def as_tensor(array: Array) -> Array:
 
 def like(array: Array, model: Array) -> Array:
     """`array` as a tensor on the device of `model`, if that is a tensor."""
-    return as_tensor(array).to(model.device) if is_tensor(model) else array
+    return fit_for(as_tensor(array), model.device).to(model.device) if is_tensor(model) else array
+
+
+def lacks_float64(device: Any) -> bool:
+    return device.type == "mps"
+
+
+def fit_for(tensor: Array, device: Any) -> Array:
+    """The tensor in a dtype that the device has."""
+    return tensor.float() if lacks_float64(device) and str(tensor.dtype) == "torch.float64" else tensor
 
 
 def _alike(arrays: Sequence[Array]) -> list[Array]:

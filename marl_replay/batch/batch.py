@@ -158,8 +158,10 @@ class Batch:
         One agent's fields stand at the root. Several agents' stand under their group's name, with the agent axis
         after the batch's. `groups` is by default TorchRL's: `adversary_0` and `adversary_1` form `adversary`.
 
+        The root of a joint batch has the team's flags, and as its reward the mean over the agents that are `alive`.
+
         With `n_step`, `steps_to_next_obs` has each window's length, to which TorchRL's TD(0) target raises its
-        gamma. It looks at the root, which can serve only one group. With several, give it the group's key.
+        gamma. It looks at the root. An independent batch with several groups has it only under each group's key.
         """
         return tensordict.to_tensordict(self._values, groups)
 

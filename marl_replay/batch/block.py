@@ -1,11 +1,12 @@
 """Several arrays in one block of memory, which is one allocation and reaches a device in one transfer."""
 
-import functools
 import itertools
 import math
 from collections.abc import Sequence
 
 import numpy as np
+
+from marl_replay.common import cached_property
 
 _ALIGNMENT = 64
 
@@ -17,10 +18,10 @@ class BlockLayout:
         self.shapes = shapes
         self.dtypes = dtypes
         self.array_nbytes = [math.prod(shape) * dtype.itemsize for shape, dtype in zip(shapes, dtypes, strict=True)]
-        self.piece_nbytes = [math.ceil(max(nbytes, 1) / _ALIGNMENT) * _ALIGNMENT for nbytes in self.array_nbytes]
+        self.piece_nbytes = [max(nbytes + -nbytes % _ALIGNMENT, _ALIGNMENT) for nbytes in self.array_nbytes]
         *self.offsets, self.nbytes = itertools.accumulate(self.piece_nbytes, initial=0)
 
-    @functools.cached_property
+    @cached_property
     def _record(self) -> np.dtype | None:
         """The whole block as one record, where NumPy can express that. Its `item()` makes all views in one call."""
         if self.nbytes >= 2**31 or not all(self.shapes):

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from marl_replay.batch.arrays import Array, as_tensor, is_plain_data
+from marl_replay.batch.arrays import Array, as_tensor, fit_for, is_plain_data, lacks_float64
 from marl_replay.batch.block import BlockLayout
 
 
@@ -33,14 +33,14 @@ class Device:
 
     def move(self, array: Array) -> Array:
         """An array or tensor on this device. A transfer to CUDA does not block."""
-        tensor = as_tensor(array)
+        tensor = fit_for(as_tensor(array), self.device)
         if self._pins and tensor.device.type == "cpu":
             return tensor.pin_memory().to(self.device, non_blocking=True)
         return tensor.to(self.device)
 
     def new_block(self, nbytes: int) -> Array:
         """Bytes on the host, for `send_block`. Torch reuses pinned ones only once their transfer has finished."""
-        return self._torch.empty(nbytes, dtype=self._torch.uint8, pin_memory=self._pins)
+        return self._torch.empty(nbytes, dtype=self._torch.uint8, device="cpu", pin_memory=self._pins)
 
     def send_block(self, block: Array, layout: BlockLayout) -> list[Array]:
         """A block's arrays on this device, after one transfer.
@@ -48,6 +48,8 @@ class Device:
         They are copied apart there. As views of one tensor, a change to one would count for autograd as a change to
         all, and `torch.save` would refuse their different dtypes.
         """
+        if lacks_float64(self.device) and np.dtype(np.float64) in layout.dtypes:  # Those are cast on the host.
+            return [self.move(array) for array in layout.cut(block.numpy())]
         pieces = self._torch.split_with_sizes_copy(self.move(block), layout.piece_nbytes)
         tensors = []
         for piece, nbytes, shape, dtype in zip(pieces, layout.array_nbytes, layout.shapes, layout.dtypes, strict=True):

@@ -7,6 +7,8 @@ from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from marl_replay.schema import FREE, MASK
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -36,6 +38,10 @@ class Field:
     @property
     def is_hidden(self) -> bool:
         return self.name.startswith("_")
+
+    def padding_of(self, leaf: Any) -> int:
+        """The mask of a MultiBinary action is int8, and leaves the choice where there is no step."""
+        return FREE if self.name.endswith(MASK) and str(leaf.dtype) in ("int8", "torch.int8") else self.padding
 
     @property
     def inputs(self) -> tuple[str, ...]:

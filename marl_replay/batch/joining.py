@@ -83,7 +83,9 @@ def _padded(batch: FieldValues, time: int) -> FieldValues:
     def of_field(name: str, value: Tree) -> Tree:
         def of_leaf(leaf: Any) -> Any:
             axes = batch.axes_of(name, leaf, is_part=isinstance(value, ByAgent))
-            return arrays.padded(leaf, 1 + axes.agent, time, FIELDS[name].padding) if axes and axes.time else leaf
+            if axes is None or not axes.time:
+                return leaf
+            return arrays.padded(leaf, 1 + axes.agent, time, FIELDS[name].padding_of(leaf))
 
         return map_leaves(of_leaf, value)
 

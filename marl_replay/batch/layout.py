@@ -1,14 +1,13 @@
 """What a batch knows about itself, apart from its size and its values."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
 
-from marl_replay.common import names_in_words
+from marl_replay.common import cached_property, names_in_words
 from marl_replay.schema import Agent
 
 
@@ -50,7 +49,7 @@ class BatchLayout:
     lane_of: Callable[[Any], Any]
     store: str | None
 
-    @functools.cached_property
+    @cached_property
     def positions(self) -> dict[Agent, int]:
         return {member.name: position for position, member in enumerate(self.members)}
 
@@ -62,7 +61,7 @@ class BatchLayout:
     def pooled(self) -> bool:
         return not self.agent_axis and len(self.members) > 1
 
-    @functools.cached_property
+    @cached_property
     def members_are_alike(self) -> bool:
         return len({member.signature() for member in self.members}) == 1
 
@@ -78,14 +77,14 @@ class BatchLayout:
             self._parts[position] = dataclasses.replace(self, members=(self.members[position],), agent_axis=False)
         return self._parts[position]
 
-    @functools.cached_property
+    @cached_property
     def _parts(self) -> dict[int, "BatchLayout"]:
         return {}
 
     def with_agent_axis(self, members: Sequence[Member]) -> "BatchLayout":
         return dataclasses.replace(self, members=tuple(members), agent_axis=True)
 
-    @functools.cached_property
+    @cached_property
     def without_steps(self) -> "BatchLayout":
         return dataclasses.replace(self, has_steps=False)
 

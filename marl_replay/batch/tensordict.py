@@ -8,7 +8,7 @@ from marl_replay.batch.arrays import Array, like
 from marl_replay.batch.device import Device
 from marl_replay.batch.moving import to_device
 from marl_replay.batch.parts import of_agent
-from marl_replay.batch.values import FieldValues
+from marl_replay.batch.values import ByAgent, FieldValues
 from marl_replay.common import names_in_words, require
 from marl_replay.schema import Agent, Tree, map_tree
 
@@ -40,13 +40,8 @@ def to_tensordict(values: FieldValues, groups: Mapping[str, Sequence[Agent]] | N
             raise ValueError(f"{names_in_words(agents)} differ in shape: put them in different groups=.") from error
         whole["next", name] = stacked.pop("next")
         whole[name] = stacked
-        if len(groups) == 1 and _STEPS in stacked:
+        if len(groups) == 1 and _STEPS in stacked and not layout.joint:
             whole[_STEPS] = stacked[_STEPS]
-    if layout.joint:
-        next_alive = values["next_alive"].bool()
-        is_over = ~(next_alive & ~values["truncated"].bool()).any(0) & values["alive"].bool().any(0)
-        terminated = is_over & ~next_alive.any(0)
-        whole["next"].update(_flags(terminated, is_over & ~terminated))
     return whole
 
 
@@ -120,4 +115,16 @@ def _agent_fields(values: FieldValues, with_draws: bool) -> dict[str, Any]:
 
 
 def _team_fields(values: FieldValues) -> dict[str, Any]:
-    return {**_draw_fields(values), **_entries(values, state="state"), "next": _entries(values, state="next_state")}
+    alive = values["alive"].bool()
+    next_alive = values["next_alive"].bool()
+    is_over = ~(next_alive & ~values["truncated"].bool()).any(0) & alive.any(0)
+    terminated = is_over & ~next_alive.any(0)
+    then = {**_entries(values, state="next_state"), **_flags(terminated, is_over & ~terminated)}
+    if not isinstance(values["reward"], ByAgent):  # A reward that all share must not count once for each survivor.
+        then["reward"] = ((values["reward"] * alive).sum(0) / alive.sum(0).clamp(min=1))[..., None]
+    now = {**_draw_fields(values), **_entries(values, state="state")}
+    if values.layout.n_step > 1:
+        from marl_replay.batch.team_windows import TeamWindows
+
+        now[_STEPS] = values["window"][0, ..., None].long().as_subclass(TeamWindows)
+    return {**now, "next": then}

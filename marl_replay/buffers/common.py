@@ -1,14 +1,14 @@
 """What the classic buffers share."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
 from marl_replay.batch import Device
 from marl_replay.common import whole_number
-from marl_replay.schema import Agent, SpaceSpec, array_space, copied
-from marl_replay.store import Store
+from marl_replay.schema import Agent, SpaceSpec, Tree, array_space, copied, map_tree
+from marl_replay.store import Group, Store
 
 
 class Adapter:
@@ -26,6 +26,11 @@ class Adapter:
     def _check_own(self) -> None:
         if not self._own:
             raise ValueError(f"This {type(self).__name__} reads a recording, which only its recorder may write.")
+
+    def _rows_of(self, agent: Agent, view: Callable[[Group], Tree]) -> Tree:
+        """One agent's `[capacity, ...]` of one of its group's views."""
+        group = self.store.group(agent)
+        return map_tree(lambda array: array[group.agents.index(agent)], view(group))
 
     def _cursor(self, name: str, agent: Agent | None = None) -> int:
         """One field of an agent's cursor in lane 0; by default of the first agent's."""

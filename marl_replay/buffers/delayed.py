@@ -56,6 +56,11 @@ class DelayedBuffer(Adapter):
         return buffer
 
     @property
+    def device(self) -> Any:
+        """The torch device of its batches."""
+        return self._device.device
+
+    @property
     def size(self) -> int:
         return len(self._sampler)
 

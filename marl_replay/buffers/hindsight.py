@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 from gymnasium import spaces
@@ -21,10 +21,18 @@ from marl_replay.sampling import (
     parts_of,
 )
 from marl_replay.schema import ONLY_AGENT, Agent, array_space, map_tree
-from marl_replay.store import Store
+from marl_replay.store import Store, add_episodes
 
 Arrays = dict[str, np.ndarray]
 Strategy = Literal["future", "final", "episode"]
+
+
+class _Sizes(NamedTuple):
+    maxsize: int
+    horizon: int | None
+    state: int
+    action: int
+    goal: int
 
 
 class HindsightBuffer(Adapter):
@@ -53,6 +61,7 @@ class HindsightBuffer(Adapter):
         self.per = bool(per)
         self._filled = 0
         state, action, goal = (whole_number(name, n, 0) for name, n in (("nS", nS), ("nA", nA), ("nG", nG)))
+        self._sizes = _Sizes(int(max_size), steps, state, action, goal)
         self._shapes = {"observation": (steps + 1, state), "achieved_goal": (steps + 1, goal)}
         self._shapes.update(goal=(steps, goal), actions=(steps, action))
         space = {name: array_space(shape[1:], np.float64) for name, shape in self._shapes.items()}
@@ -80,7 +89,33 @@ class HindsightBuffer(Adapter):
         buffer._sampler = AgentSampler(store, agent, hindsight=hindsight, seed=draw_seed(seed))
         buffer.size = store.capacity
         buffer.per = False
+        (name,) = buffer._sampler.agents
+        seen: Any = store.observation_spaces[name]
+        state = seen["observation" if "observation" in seen.spaces else "achieved_goal"]
+        sizes = map(spaces.flatdim, (state, store.action_spaces[name], seen["desired_goal"]))
+        buffer._sizes = _Sizes(store.capacity, None, *sizes)
         return buffer
+
+    @property
+    def maxsize(self) -> int:
+        return self._sizes.maxsize
+
+    @property
+    def horizon(self) -> int | None:
+        """`timestamps`. It is None for a recording, whose episodes may have any length."""
+        return self._sizes.horizon
+
+    @property
+    def nS(self) -> int:
+        return self._sizes.state
+
+    @property
+    def nA(self) -> int:
+        return self._sizes.action
+
+    @property
+    def nG(self) -> int:
+        return self._sizes.goal
 
     @property
     def counter(self) -> int:
@@ -116,13 +151,11 @@ class HindsightBuffer(Adapter):
             desired = goal[:, None, min(t, self.timestamps - 1)]
             return {"observation": seen[:, None, t], "achieved_goal": achieved[:, None, t], "desired_goal": desired}
 
-        with self.store.rings.lock:
+        with self.store.rings.lock_for_writing():
             fresh = np.arange(self.counter, min(self.counter + count, self.size))
             lanes = np.concatenate([fresh, self._random.choice(self.counter, count - len(fresh), replace=False)])
-            no = np.zeros((count, 1), bool)
-            self.store.begin_batch(at(0), lanes=lanes)
-            for t in range(1, self.timestamps + 1):
-                self.store.add_batch(actions[:, None, t - 1], at(t), no, no, no | (t == self.timestamps), lanes=lanes)
+            observations = [at(t) for t in range(self.timestamps + 1)]
+            add_episodes(self.store, lanes, observations, list(actions.swapaxes(0, 1)[:, :, None]))
             if self._priority is not None:
                 self._priority[lanes] = priority[0]
             self._filled += len(fresh)

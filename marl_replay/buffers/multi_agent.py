@@ -87,7 +87,7 @@ class MultiAgentBuffer(Adapter):
         self._open = self._open or bool(terminals.all())
         # The row is no step until the next frame comes, but the arrays show its effect at once.
         rings = self.store.rings
-        with rings.lock:
+        with rings.lock_for_writing():
             header_view(rings, "reward", 0, writable=True)[:, index] = rewards
             field_view(rings, "action", 0, writable=True)[:, index] = actions
             field_view(rings, "extras", 0, writable=True)["is_over"][:, index] = terminals
@@ -103,8 +103,13 @@ class MultiAgentBuffer(Adapter):
         return SimpleNamespace(clear=self.end_episode if self._own else lambda: None)
 
     def recent_state(self) -> np.ndarray:
-        """`[A, history_len, *state_shape]`, ending in the newest frame, with zeros before the episode began."""
-        return self._sampler.latest().obs
+        """`[A, history_len, *state_shape]`, ending in the newest frame, with zeros before the episode began.
+
+        Once an episode has ended, it is all zeros.
+        """
+        frames = self._sampler.latest().obs
+        has_ended = self._own and (not self._open or (self._effect is not None and self._effect[2].all()))
+        return np.zeros_like(frames) if has_ended else frames
 
     def sample(self, batch_size: int) -> tuple[np.ndarray, ...]:
         """`(states, actions, rewards, next_states, terminals)`, each `[B, A, ...]`."""

@@ -1,17 +1,19 @@
 """The rollout storage of learners that train on windows of several processes."""
 
+from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
+from gymnasium import spaces
 
-from marl_replay.batch import Device
+from marl_replay.batch import Device, flatten
 from marl_replay.buffers.common import Adapter, Checker, draw_seed, tensors
 from marl_replay.common import whole_number
 from marl_replay.errors import NotEnoughData
 from marl_replay.rings import ROW
 from marl_replay.sampling import AgentSampler, JointSampler, Sampler, parts_of
-from marl_replay.schema import Agent, array_space
-from marl_replay.store import Store, field_view
+from marl_replay.schema import OBSERVED, Agent, Tree, array_space
+from marl_replay.store import Group, Store, field_view, header_view
 
 
 class NStepBuffer(Adapter):
@@ -40,6 +42,8 @@ class NStepBuffer(Adapter):
         # The first observation is zeros until the caller copies one into obs[0].
         self.store.begin_batch(np.zeros((1, len(names), *shapes["observation"]), np.float32))
         self._read(JointSampler(self.store), replay_initial, seed)
+        self._oldest_mask = np.ones(len(names), np.float32)
+        """It belongs to the oldest row, but to a step that has been overwritten."""
         shapes.update(reward=(), mask=())
         self._checks = [Checker(name, (len(names), *shape), np.float32) for name, shape in shapes.items()]
 
@@ -76,12 +80,15 @@ class NStepBuffer(Adapter):
             check(value)[None] for check, value in zip(self._checks, given, strict=True)
         )
         never = np.zeros(reward.shape, bool)
+        overwritten = self._stored_masks()[:, (self.step + 1) % self.buffer_size].copy()
         self.store.add_batch(action, observation, reward, never, never, extras={"mask": mask})
+        self._oldest_mask = overwritten
 
     def get_batch(self, batch_size: int, num_steps: int) -> dict[str, Any]:
         """Whole windows of `num_steps` steps, time first. Draw `b` fills the columns `b * P` to `(b + 1) * P`."""
         size = whole_number("batch_size", batch_size, 1)
         steps = whole_number("num_steps", num_steps, 1)
+        parts_of(self._sampler).fetcher.check_size(size, steps)
         with self.store.rings.lock:
             batch = self._sampler.get_sequences(self._draw_starts(size, steps), steps)
         if self._own:
@@ -119,33 +126,52 @@ class NStepBuffer(Adapter):
     def is_full(self) -> bool:
         return self._cursor("tail", self._sampler.agents[0]) > 0
 
-    def _tensor(self, view: np.ndarray) -> Any:
-        if self._own:
-            view.flags.writeable = True
-        else:  # Torch has no read-only tensors, so a recording is shown as a copy.
-            agents = self.store.group(self._sampler.agents[0]).agents
-            view = view[[agents.index(self._sampler.agents[0])]].astype(np.float32)
-        return Device("cpu").from_numpy(view.swapaxes(0, 1))
+    def _tensor(self, array: np.ndarray) -> Any:
+        """`[P, buffer_size, ...]` as a tensor `[buffer_size, P, ...]` in the same memory."""
+        array.flags.writeable = True
+        return Device("cpu").from_numpy(array.swapaxes(0, 1))
+
+    def _recorded(self, view: Callable[[Group], Tree]) -> Tree:
+        return self._rows_of(self._sampler.agents[0], view)
+
+    def _vectors(self, space: spaces.Space, view: Callable[[Group], Tree], is_real: np.ndarray) -> Any:
+        """Torch has no read-only tensors, so a recording is shown as a copy. It is flattened as its batches are."""
+        return self._tensor(flatten(space, self._recorded(view), is_real.shape, is_real)[None])
 
     @property
     def obs(self) -> Any:
         """`[buffer_size, P, obs_size]`. Give the first observation with `obs[0].copy_(...)`."""
-        return self._tensor(self.store.group(self._sampler.agents[0]).obs)
+        if self._own:
+            return self._tensor(self.store.obs)
+        agent = self._sampler.agents[0]
+        number = self.store.rings.schema.number_of(agent)
+        status = self._recorded(lambda _: header_view(self.store.rings, "status", number))
+        return self._vectors(self.store.observation_spaces[agent], lambda group: group.obs, status & OBSERVED != 0)
 
     @property
     def actions(self) -> Any:
-        return self._tensor(self.store.group(self._sampler.agents[0]).action)
+        if self._own:
+            return self._tensor(self.store.action)
+        space = self.store.action_spaces[self._sampler.agents[0]]
+        return self._vectors(space, lambda group: group.action, self._recorded(lambda group: group.is_step))
 
     @property
     def rewards(self) -> Any:
-        return self._tensor(self.store.group(self._sampler.agents[0]).reward)
+        return self._tensor(self.store.reward if self._own else self._recorded(lambda group: group.reward)[None].copy())
 
     @property
     def masks(self) -> Any:
-        group = self.store.group(self._sampler.agents[0])
-        return self._tensor(
-            field_view(self.store.rings, "extras", 0)["mask"] if self._own else group.is_step & ~group.terminated
-        )
+        """A copy, `[buffer_size, P]`. The mask of step `t` is in row `t + 1`, and rows without one are 1."""
+        if not self._own:
+            by_lane = self._recorded(lambda group: group.terminated).reshape(self.store.lanes, -1)
+            return self._tensor(np.roll(~by_lane, 1, axis=1).reshape(1, -1).astype(np.float32))
+        masks = np.roll(np.where(self.store.is_step, self._stored_masks(), np.float32(1)), 1, axis=1)
+        if self.is_full:
+            masks[:, (self.step + 1) % self.buffer_size] = self._oldest_mask
+        return self._tensor(masks)
+
+    def _stored_masks(self) -> np.ndarray:
+        return field_view(self.store.rings, "extras", 0)["mask"]
 
 
 def _column(values: Any) -> Any:

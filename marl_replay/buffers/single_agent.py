@@ -1,5 +1,6 @@
 """The ring buffer of DDPG-style learners."""
 
+from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
@@ -7,8 +8,8 @@ import numpy as np
 from marl_replay.buffers.common import Adapter, Checker, check_finite, draw_seed, shape_of
 from marl_replay.rings import count_of
 from marl_replay.sampling import AgentSampler
-from marl_replay.schema import ONLY_AGENT, Agent, array_space, map_tree
-from marl_replay.store import Store, add_chained
+from marl_replay.schema import ONLY_AGENT, Agent, Tree, array_space, map_tree
+from marl_replay.store import Group, Store, add_chained
 
 
 class SingleAgentBuffer(Adapter):
@@ -52,6 +53,42 @@ class SingleAgentBuffer(Adapter):
         """The newest row since `reset()`, or -1."""
         written = self._enqueued if self._own else self._cursor("head", self._sampler.agents[0])
         return (written - 1) % (self.size // self.store.lanes) if written else -1
+
+    @property
+    def observations(self) -> Tree:
+        """`[size, *dimO]`, with the newest in row `i`. It is read-only, as are the next four."""
+        return self._shown(lambda group: group.obs)
+
+    @property
+    def actions(self) -> Tree:
+        return self._shown(lambda group: group.action, part_of_last=0)
+
+    @property
+    def rewards(self) -> np.ndarray:
+        return self._shown(lambda group: group.reward, part_of_last=1)
+
+    @property
+    def terminals(self) -> np.ndarray:
+        return self._shown(lambda group: group.terminated, part_of_last=2)
+
+    @property
+    def info(self) -> np.ndarray:
+        infos = np.empty(self.size, object)
+        for row, info in self._infos.items():
+            infos[row] = info
+        return self._shown(lambda group: [infos] * len(group.agents))
+
+    def _shown(self, view: Callable[[Group], Tree], part_of_last: int | None = None) -> Tree:
+        """The newest row's step is still to be stored, and after `reset()` the store does not start at its row 0."""
+        rows = self._rows_of(self._sampler.agents[0], view)
+        newest = None if self._last is None or part_of_last is None else self._last[part_of_last]
+        shift = (self._enqueued - self._cursor("head")) % self.size if self._own else 0
+        if shift or newest is not None:
+            rows = np.roll(rows, shift, axis=0)
+        if newest is not None:
+            rows[self.i] = newest[0]
+        map_tree(lambda array: array.setflags(write=False), rows)
+        return rows
 
     def enqueue(self, observation: Any, terminal: Any, action: Any, reward: Any, info: Any = None) -> None:
         """Add the observation acted on, and whether that step ended the episode."""

@@ -12,7 +12,7 @@ from typing import NoReturn
 from marl_replay import __version__
 from marl_replay.cli import play, summary
 from marl_replay.export import to_minari
-from marl_replay.files import LIVE, saved_kind
+from marl_replay.files import LIVE, as_path, saved_kind
 from marl_replay.store import Store
 
 
@@ -33,24 +33,25 @@ def _parser() -> argparse.ArgumentParser:
     record.add_argument(
         "--steps", type=int, required=True, metavar="N", help="steps to record; in turn-based games, moves"
     )
-    record.add_argument("--out", type=Path, required=True, metavar="DIR", help="the checkpoint to write")
+    record.add_argument("--out", type=as_path, required=True, metavar="DIR", help="the checkpoint to write")
     record.add_argument("--seed", type=int, default=0, help="default: 0")
     record.add_argument("--state", action="store_true", help="record the global state too")
     record.add_argument("--api", choices=["parallel", "aec"], help="default: parallel, if the environment has it")
     record.add_argument("--env-kwargs", default="{}", metavar="JSON", help="arguments of the environment")
+    record.add_argument("--agents", nargs="+", metavar="NAME", help="the agents to record, or the names of a Tuple's")
     record.set_defaults(run=_record)
 
     inspect = commands.add_parser("inspect", help="summarise a store, agent by agent")
-    inspect.add_argument("directory", type=Path, metavar="DIR", help="a checkpoint, or a store on disk")
+    inspect.add_argument("directory", type=as_path, metavar="DIR", help="a checkpoint, or a store on disk")
     inspect.add_argument("--json", action="store_true", help="print JSON")
-    inspect.add_argument("--plot", type=Path, metavar="FILE.png", help="also draw the episodes' returns and lengths")
+    inspect.add_argument("--plot", type=as_path, metavar="FILE.png", help="also draw the episodes' returns and lengths")
     inspect.set_defaults(run=_inspect)
 
     export = commands.add_parser("export", help="write whole episodes as Minari datasets, one per agent")
-    export.add_argument("directory", type=Path, metavar="DIR", help="a checkpoint, or a store on disk")
+    export.add_argument("directory", type=as_path, metavar="DIR", help="a checkpoint, or a store on disk")
     export.add_argument("--name", required=True, help="the datasets become NAME/<agent>-v0")
     export.add_argument("--dataset-version", type=int, default=0, metavar="V", help="default: 0")
-    export.add_argument("--out", type=Path, metavar="FOLDER", help="default: Minari's own folder")
+    export.add_argument("--out", type=as_path, metavar="FOLDER", help="default: Minari's own folder")
     export.set_defaults(run=_export)
     return parser
 
@@ -60,11 +61,15 @@ def _open(directory: Path) -> Store:
 
 
 def _record(args: argparse.Namespace) -> None:
-    store = play.record_to(args.out, args.env, args.steps, args.seed, args.state, args.api, args.env_kwargs)
+    store = play.record_to(
+        args.out, args.env, args.steps, args.seed, args.state, args.api, args.env_kwargs, args.agents
+    )
     print(f"Saved {len(store):,} steps of {len(store.agents)} agent{'s' * (len(store.agents) > 1)} to {args.out}.")
 
 
 def _inspect(args: argparse.Namespace) -> None:
+    if args.plot:
+        summary.check_plot(args.plot)
     with _open(args.directory) as store:
         lives = summary.lives_of(store)
         facts = summary.summarise(store, lives)
@@ -75,7 +80,7 @@ def _inspect(args: argparse.Namespace) -> None:
 
 def _export(args: argparse.Namespace) -> None:
     if folder := args.out or os.environ.get("MINARI_DATASETS_PATH"):
-        os.environ["MINARI_DATASETS_PATH"] = os.path.abspath(folder)  # Minari cannot write to a relative one.
+        os.environ["MINARI_DATASETS_PATH"] = str(as_path(folder))  # Minari cannot write to a relative one.
     with _open(args.directory) as store:
         for dataset in to_minari(store, args.name, version=args.dataset_version).values():
             print(f"{dataset.id}: {dataset.total_episodes:,} episodes, {dataset.total_steps:,} steps")

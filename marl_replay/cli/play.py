@@ -25,7 +25,7 @@ def make(name: str, api: str | None, options: dict[str, Any]) -> Any:
     os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
     with contextlib.suppress(ImportError):
         importlib.import_module("mpe2")  # Registers the mpe/... ids.
-    if name in gymnasium.registry:
+    if name in gymnasium.registry or ":" in name:  # Gymnasium imports the module before a colon.
         return gymnasium.make(name, **options)
     wanted = re.sub(r"_v(\d+)$", r"-v\1", name)
     for kind in [api] if api else ["parallel", "aec"]:
@@ -60,24 +60,31 @@ def _episode(env: Any, seed: int | None) -> Iterator[None]:
             seen, *_, infos = env.step(actions)
             yield
     else:
-        (observation, info), ends = env.reset(seed=seed), [False]
-        while not any(ends):
-            observation, _, *ends, info = env.step(random_action(env.action_space, observation, info))
+        observation, info = env.reset(seed=seed)
+        while any(env.store.rings.alive(0)):
+            observation, *_, info = env.step(random_action(env.action_space, observation, info))
             yield
 
 
-def record_to(out: Path, name: str, steps: int, seed: int, state: bool, api: str | None, options: str) -> Store:
+def _action_spaces(env: Any) -> list[Any]:
+    return [env.action_space] if isinstance(env, gymnasium.Env) else list(map(env.action_space, env.possible_agents))
+
+
+def record_to(
+    out: Path, name: str, steps: int, seed: int, state: bool, api: str | None, options: str, agents: list[str] | None
+) -> Store:
     """Record and save. On Ctrl-C, what has been recorded is saved too."""
     steps = whole_number("--steps", steps, 1)
+    seed = whole_number("--seed", seed, 0)
     check_target(out)
     try:
         arguments = dict(json.loads(options))
     except (ValueError, TypeError):
         raise ValueError(f"--env-kwargs must be a JSON object, but is {options!r}.") from None
-    env = record(make(name, api, arguments), capacity=2 * steps + 2, state=state)
+    env = record(make(name, api, arguments), capacity=2 * steps + 2, state=state, agents=agents)
     store = env.store
-    for number, space in enumerate(store.action_spaces.values()):
-        space.seed(whole_number("--seed", seed, 0) + number)
+    for number, space in enumerate(_action_spaces(env)):
+        space.seed(seed + number)
     try:
         with tqdm(total=steps, unit="step", disable=None) as bar:
             first: int | None = seed

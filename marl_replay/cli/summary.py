@@ -96,6 +96,13 @@ def as_text(facts: dict[str, Any]) -> str:
     return "\n".join([", ".join([head, lanes, size_in_words(facts["bytes"]), *traits]), "", *lines])
 
 
+def check_plot(file: Path) -> None:
+    require("matplotlib.figure", "plot")
+    formats = require("matplotlib.backend_bases", "plot").FigureCanvasBase.get_supported_filetypes()
+    if not file.parent.is_dir() or (file.suffix and file.suffix[1:].lower() not in formats):
+        raise ValueError(f"--plot must name an image, such as plot.png, in a folder that exists, but is {file}.")
+
+
 def plot(lives: Lives, file: Path) -> None:
     figure = require("matplotlib.figure", "plot").Figure(figsize=(10, 4), layout="constrained")
     for column, (axes, label) in enumerate(zip(figure.subplots(1, 2), ("return", "length"), strict=True)):

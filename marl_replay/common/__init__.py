@@ -1,7 +1,21 @@
 """Small things that every floor needs: checks of arguments, words for messages, optional imports."""
 
 from marl_replay.common.arguments import number_between, one_of, whole_number
+from marl_replay.common.caching import cached_property
+from marl_replay.common.locks import held_here, is_within_another_call
+from marl_replay.common.memory import memory_limit
 from marl_replay.common.optional import require
 from marl_replay.common.words import names_in_words, size_in_words
 
-__all__ = ["names_in_words", "number_between", "one_of", "require", "size_in_words", "whole_number"]
+__all__ = [
+    "cached_property",
+    "held_here",
+    "is_within_another_call",
+    "memory_limit",
+    "names_in_words",
+    "number_between",
+    "one_of",
+    "require",
+    "size_in_words",
+    "whole_number",
+]

@@ -4,6 +4,8 @@ from collections.abc import Iterable
 
 
 def size_in_words(nbytes: float) -> str:
+    if nbytes >= 1e24:
+        return "more than a billion PB"
     for unit in ("B", "kB", "MB", "GB", "TB"):
         if nbytes < 1000:
             return f"{nbytes:.0f} B" if unit == "B" else f"{nbytes:.1f} {unit}"

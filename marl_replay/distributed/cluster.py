@@ -1,8 +1,11 @@
 """The user's Ray."""
 
+import time
 from typing import Any
 
 from marl_replay.common import require
+
+_PAUSE_SECONDS = 0.5
 
 
 def running_ray() -> Any:
@@ -11,6 +14,31 @@ def running_ray() -> Any:
     if not ray.is_initialized():
         raise RuntimeError("Ray is not running, and marl-replay never starts it. Call ray.init(...) first.")
     return ray
+
+
+class ShardUnavailable(RuntimeError):
+    """A restarted shard cannot open its store yet. It tries again at its next call."""
+
+
+def is_down(error: BaseException) -> bool:
+    """Whether this is how a call fails when its shard has died or is restarting, as opposed to a refusal."""
+    errors = running_ray().exceptions
+    if isinstance(error, errors.RayTaskError):
+        return isinstance(error.cause, ShardUnavailable)
+    return isinstance(error, errors.RayActorError | errors.ObjectLostError) or _was_killed(error)
+
+
+def _was_killed(error: BaseException) -> bool:
+    errors = running_ray().exceptions
+    return isinstance(error, errors.OutOfMemoryError | errors.NodeDiedError | errors.WorkerCrashedError)
+
+
+def will_pass(error: BaseException) -> bool:
+    """Whether to repeat a call that Ray has retried for as long as it would. If so, this first waits a moment."""
+    passes = _was_killed(error) or isinstance(getattr(error, "cause", None), ShardUnavailable)
+    if passes:
+        time.sleep(_PAUSE_SECONDS)
+    return passes
 
 
 def answers(calls: dict[Any, Any], timeout: float) -> dict[Any, Any]:
@@ -22,8 +50,26 @@ def answers(calls: dict[Any, Any], timeout: float) -> dict[Any, Any]:
         try:
             if call in ready:
                 results[key] = ray.get(call)
-        except ray.exceptions.RayTaskError as error:
-            raise error.cause from None
-        except (ray.exceptions.RayActorError, ray.exceptions.ObjectLostError):
-            pass
+        except ray.exceptions.RayError as error:
+            if not is_down(error):
+                raise getattr(error, "cause", error) from None
     return results
+
+
+def insist(method: str, arguments: dict[Any, Any]) -> list[Any]:
+    """Call a method of some shards, each with its own argument, and wait for all of them through any restarts."""
+    ray = running_ray()
+
+    def call(shard: Any) -> Any:
+        return getattr(shard, method).options(max_task_retries=-1).remote(arguments[shard])
+
+    def result(shard: Any, pending: Any) -> Any:
+        while True:
+            try:
+                return ray.get(pending)
+            except ray.exceptions.RayError as error:
+                if not will_pass(error):
+                    raise
+            pending = call(shard)
+
+    return list(map(result, arguments, list(map(call, arguments))))

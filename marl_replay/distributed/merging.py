@@ -76,7 +76,10 @@ def _merged_field(merged: FieldValues, name: str, pools: Sequence[list[_Piece]])
         if form is None:
             return None
         shape, dtype = form
-        return np.full(lead + shape, field.padding, dtype) if len(cells) == 2 else np.empty(lead + shape, dtype)
+        array = np.empty(lead + shape, dtype)
+        if len(cells) == 2:
+            array.fill(field.padding_of(array))
+        return array
 
     forms = [map_tree(form, model) for model in models]
     if not layout.agent_axis or layout.joint:

@@ -17,13 +17,23 @@ import numpy as np
 
 from marl_replay import sampling
 from marl_replay.batch import Batch
-from marl_replay.common import names_in_words, whole_number
+from marl_replay.common import held_here, names_in_words, whole_number
 from marl_replay.distributed.cluster import answers, running_ray
 from marl_replay.distributed.merging import lane_in_service, merge
 from marl_replay.distributed.service import ShardedStore, actors_of, schema_of
 from marl_replay.errors import NotEnoughData
 from marl_replay.rings import Backend, Rings
-from marl_replay.sampling import NO_PRIORITIES, Options, Prefetcher, Prioritized, checked_update, parts_of, transformed
+from marl_replay.sampling import (
+    DAMAGED_STATE,
+    MOST_PRIORITY,
+    NO_PRIORITIES,
+    Options,
+    Prefetcher,
+    Prioritized,
+    checked_update,
+    parts_of,
+    transformed,
+)
 from marl_replay.schema import Agent
 from marl_replay.store import Store
 
@@ -143,7 +153,7 @@ class _RemoteSampler:
     def prefetch(self, batch_size: int, depth: int = 2) -> Prefetcher:
         """An endless iterator of batches, fetched while the learner computes."""
         draw = functools.partial(self.sample, whole_number("batch_size", batch_size, 1))
-        return Prefetcher(draw, whole_number("depth", depth, 1))
+        return Prefetcher(draw, depth, self._parts.options["device"], held_here(self._lock))
 
     def on(self, store: Store) -> sampling.Sampler:
         """An ordinary sampler with these options, on a local store or a collector's writer, for its `latest()`."""
@@ -151,6 +161,8 @@ class _RemoteSampler:
 
     def _draw(self, method: str, what: str, size: int | None, **arguments: int) -> Batch:
         """`size` draws for each pool, or all steps. `what` is the total by which the shards get their shares."""
+        if size is not None:
+            self._parts.fetcher.check_size(size, *([sum(arguments.values())] if arguments else []))
         with self._lock:
             owners, drawn = self._ask_shards(method, what, size, arguments)
         if size is None:
@@ -213,16 +225,24 @@ class _RemoteSampler:
             return {**own, "model": self._model.state_dict(), "shards": shards}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if len(state.get("shards", ())) != self.store.shards:
-            raise ValueError(
-                f"This state is not of a sampler over {self.store.shards} shards. The sampler is unchanged."
-            )
+        random = np.random.default_rng(0)
+        try:
+            if len(state["shards"]) != self.store.shards:
+                raise ValueError(f"it is not of a sampler over {self.store.shards} shards")
+            random.bit_generator.state = state["random"]
+            highest = np.array(state["highest"], np.float64).reshape(self._highest.shape)
+            if not ((highest >= 1) & (highest <= MOST_PRIORITY)).all():
+                raise ValueError("its priorities are damaged")
+            shards = list(state["shards"])
+            model_state = state["model"]
+        except DAMAGED_STATE as error:
+            raise ValueError(f"This state cannot be loaded: {error}. The sampler is unchanged.") from None
         with self._lock:
-            for commit in (False, True):
-                self._everywhere("restore", [(own, commit) for own in state["shards"]])
-            self._model.load_state_dict(state["model"])
-            self._random.bit_generator.state = state["random"]
-            self._highest = np.array(state["highest"])
+            self._everywhere("restore", [(own, False) for own in shards])
+            self._model.load_state_dict(model_state)
+            self._everywhere("restore", [(own, True) for own in shards])
+            self._random = random
+            self._highest = highest
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _rebuild, (type(self), self.store, self._given_agents, self._parts.options, self.state_dict())

@@ -8,10 +8,19 @@ from typing import Any, Self
 from gymnasium import spaces
 
 from marl_replay.common import number_between, whole_number
-from marl_replay.distributed.cluster import answers, running_ray
-from marl_replay.distributed.shard import Shard
+from marl_replay.distributed.cluster import answers, insist, running_ray
+from marl_replay.distributed.shard import Setup, Shard
 from marl_replay.distributed.writer import Writer
-from marl_replay.files import SERVICE, read_manifest, saved_kind, write_manifest
+from marl_replay.files import (
+    SERVICE,
+    as_path,
+    check_loadable,
+    damaged,
+    is_vacant,
+    read_manifest,
+    saved_kind,
+    write_manifest,
+)
 from marl_replay.schema import Agent, Schema, make_schema, store_arguments
 from marl_replay.store import PathLike
 
@@ -28,7 +37,8 @@ class ShardedStore:
         path: a new directory that all nodes can reach. A shard that dies restarts from what it kept there;
             without a path it restarts empty.
         checkpoint_every: seconds between a shard's checkpoints under `path`.
-        on_disk: keep the stores in mapped files under `path` instead, so that a restart loses next to nothing.
+        on_disk: keep the stores in mapped files under `path` instead, so that the death of a shard's process loses
+            next to nothing. They are flushed every `checkpoint_every` seconds.
         timeout: seconds after which a shard that does not answer counts as down.
         actor_options: for Ray's `.options(...)`. By default shards are spread, and reserve no CPU.
         store_options: `state_space`, `extras`, `turn_based` and `compress`, as for `Store`.
@@ -81,9 +91,10 @@ class ShardedStore:
 
         `path` is where this one keeps its own checkpoints. It may be `directory`, and must be if that was `on_disk`.
         """
-        source = Path(directory).absolute()
+        source = as_path(directory)
         schema, body = read_manifest(source, SERVICE)
-        if body["plan"]["on_disk"] and (path is None or Path(path).absolute() != source):
+        _check_plan(source, body.get("plan"), schema)
+        if body["plan"]["on_disk"] and (path is None or as_path(path) != source):
             raise ValueError(
                 f"The stores in {directory} live on disk, so they go on there: pass path={str(directory)!r}."
             )
@@ -108,7 +119,7 @@ class ShardedStore:
         self.collectors = plan["collectors"]
         self.timeout = number_between("timeout", timeout, 0, 1e9)
         every = number_between("checkpoint_every", every, 0, float("inf"))
-        self._home = None if path is None else Path(path).absolute()
+        self._home = None if path is None else as_path(path)
         if self._home and self._home != source:
             self._describe(self._home, plan, replacing=False)
         actor = ray.remote(Shard).options(
@@ -119,12 +130,17 @@ class ShardedStore:
             seats = len(range(number, self.collectors, self.shards))
             width = schema.lanes // self.collectors
             home, seed_from = (place and place / f"shard-{number}" for place in (self._home, source))
-            own = replace(schema, lanes=seats * width)
-            self._shards.append(actor.remote(own, seats, home, plan["on_disk"], every, seed_from))
-        ray.get([shard.stats.remote() for shard in self._shards])
+            setup = Setup(replace(schema, lanes=seats * width), seats, home, plan["on_disk"], every, seed_from)
+            self._shards.append(actor.remote(*setup.as_arguments(ray.cloudpickle.dumps)))
+        try:
+            ray.get([shard.start.remote() for shard in self._shards])
+        except ray.exceptions.RayError as error:
+            self.close()
+            raise getattr(error, "cause", error) from None
 
     def _describe(self, directory: Path, plan: dict[str, Any], replacing: bool) -> None:
-        if directory.exists() and any(directory.iterdir()):
+        check_loadable(self._schema, 0)
+        if not is_vacant(directory):
             ours = replacing and saved_kind(directory) == SERVICE
             if not ours or read_manifest(directory, SERVICE)[1]["plan"] != plan:
                 raise FileExistsError(
@@ -165,7 +181,7 @@ class ShardedStore:
     def release(self, collector: int) -> None:
         """Truncate the open episodes of a collector that has died and gets no replacement."""
         shard, seat = self._seat(collector)
-        running_ray().get(shard.claim.options(max_task_retries=-1).remote(seat))
+        insist("claim", {shard: seat})
 
     def stats(self) -> dict[str, Any]:
         """Counts over the shards that are up, each shard's own under "shards", and the others under "down".
@@ -188,13 +204,12 @@ class ShardedStore:
 
     def save(self, path: PathLike | None = None) -> None:
         """Checkpoint every shard, each atomically, under a directory that all nodes can reach; by default `path`."""
-        target = self._home if path is None else Path(path).absolute()
+        target = self._home if path is None else as_path(path)
         if target is None:
             raise ValueError("This service was made without a path, so save needs one.")
         if target != self._home:
             self._describe(target, {**self._plan, "on_disk": False}, replacing=True)
-        saves = [s.save.options(max_task_retries=-1).remote(target / f"shard-{n}") for n, s in enumerate(self._shards)]
-        running_ray().get(saves)
+        insist("save", {shard: target / f"shard-{number}" for number, shard in enumerate(self._shards)})
 
     def close(self) -> None:
         """End the shards. What they have not saved is gone."""
@@ -209,6 +224,15 @@ class ShardedStore:
 
     def __repr__(self) -> str:
         return f"ShardedStore({self.shards} shards, {self.collectors} collectors, capacity {self.capacity:,})"
+
+
+def _check_plan(directory: Path, plan: Any, schema: Schema) -> None:
+    kinds = {name: type(value) for name, value in plan.items()} if isinstance(plan, dict) else None
+    is_plan = kinds == {"collectors": int, "shards": int, "on_disk": bool} and 0 < plan["shards"] <= plan["collectors"]
+    if not is_plan or schema.lanes % plan["collectors"]:
+        raise damaged(directory / "manifest.json", "does not describe a sharded store")
+    if not all((directory / f"shard-{number}").is_dir() for number in range(plan["shards"])):
+        raise damaged(directory, "lacks the folder of a shard")
 
 
 def schema_of(store: ShardedStore) -> Schema:

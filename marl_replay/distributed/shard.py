@@ -1,84 +1,148 @@
 """One shard: the class of the Ray actor around an ordinary store."""
 
-import json
+import functools
 import os
 import pickle
 import shutil
 import time
-from dataclasses import asdict, dataclass, field, replace
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import lz4.frame
 import numpy as np
 
+from marl_replay.distributed.cluster import ShardUnavailable
+from marl_replay.distributed.ledger import NAME as LEDGER
+from marl_replay.distributed.ledger import Ledger, Seat
 from marl_replay.distributed.source import Source
 from marl_replay.distributed.writer import Chunk
-from marl_replay.files import LIVE, atomic_write, create_on_disk, saved_kind
+from marl_replay.errors import CheckpointError
+from marl_replay.files import LIVE, create_on_disk, damaged, saved_kind
 from marl_replay.rings import BEGIN, CLEAR, Backend, Rings, pending_dtype
 from marl_replay.schema import Schema
 from marl_replay.store import Store
 
-LEDGER = "ledger.json"
+_PIECE_NBYTES = 50_000
 
 
-@dataclass
-class Seat:
-    """What a shard knows of one collector's lanes."""
+class Setup(NamedTuple):
+    """All that a shard needs to start."""
 
-    epoch: int = 0
-    next_chunk: int = 0
-    steps_before: int = 0
-    """Steps that the seat's earlier collectors sent."""
-    steps: int = 0
-    """Steps that its present collector has sent."""
-    rows: int = 0
-    """The lanes' write counts after the last chunk, or -1 while one is being stored."""
+    schema: Schema
+    seats: int
+    home: Path | None
+    on_disk: bool
+    every: float
+    """The seconds between checkpoints."""
+    seed_from: Path | None
+
+    def as_arguments(self, dumps: Callable[[Any], bytes]) -> list[bytes]:
+        """In small pieces. Ray restarts an actor with its arguments, but does not keep one of more than 100 kB."""
+        packed = lz4.frame.compress(dumps(self))
+        return [packed[start : start + _PIECE_NBYTES] for start in range(0, len(packed), _PIECE_NBYTES)]
 
 
-@dataclass
-class Ledger:
-    """Kept in a file beside the store. It may be ahead of the store, but is never behind it."""
+def _outline(schema: Schema) -> tuple[object, ...]:
+    """What must agree for a store to take a collector's writes. Its masks are settled by the first of those."""
+    return schema.agents, schema.lanes, schema.turn_based, pending_dtype(replace(schema, info_masks={}))
 
-    seats: list[Seat] = field(default_factory=list)
-    restarts: int = 0
-    takeovers: int = 0
-    repeats: int = 0
+
+def _when_open(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def call(shard: "Shard", *arguments: Any, **keywords: Any) -> Any:
+        if not shard.is_open:
+            shard.reopen()
+        return method(shard, *arguments, **keywords)
+
+    return call
 
 
 class Shard:
-    def __init__(
-        self, schema: Schema, seats: int, home: Path | None, on_disk: bool, every: float, seed_from: Path | None
-    ) -> None:
-        """Ray runs this again after a crash, and it then finds its last store in `home`."""
-        self.home = home
-        self.on_disk = on_disk
-        self.every = every
-        self.width = schema.lanes // seats
-        self.saved_at = time.monotonic()
+    def __init__(self, *pieces: bytes) -> None:
+        """Ray runs this again after a crash, but never again if it raises. So the store is opened by a call."""
+        self._setup: Setup = pickle.loads(lz4.frame.decompress(b"".join(pieces)))
+        self.home = self._setup.home
+        self.width = self._setup.schema.lanes // self._setup.seats
         self.sources: dict[str, Source] = {}
-        kept = next((place for place in (home, seed_from) if place and saved_kind(place / "store")), None)
-        if kept:
-            live = saved_kind(kept / "store") == LIVE
-            self.store = (Store.open if live else Store.load)(kept / "store")
-        elif on_disk and home:
-            shutil.rmtree(home / "store", ignore_errors=True)  # The last start died before it had a manifest.
-            self.store = Store.from_rings(create_on_disk(schema, home / "store"))
-        else:
-            self.store = Store.from_rings(Rings(schema, Backend()))
+        self.is_open = False
+        self._has_lost_count = False
 
-        self.ledger = Ledger([Seat() for _ in range(seats)])
-        if known := next((place for place in (home, seed_from) if place and (place / LEDGER).exists()), None):
-            saved = json.loads((known / LEDGER).read_text())
-            self.ledger = Ledger(**{**saved, "seats": [Seat(**seat) for seat in saved["seats"]]})
-            self.ledger.restarts += known == home
-        self._broken = {lane for lane in range(self.store.lanes) if not any(self.store.rings.alive(lane))}
+    def start(self) -> None:
+        """The first call, which refuses a damaged store."""
+        self._open(self._saved_store(), self._ledger_or_new())
+
+    def reopen(self) -> None:
+        """After a crash, go on with whatever is left."""
+        try:
+            self._open(self._store_or_new(), self._ledger_or_new())
+        except (OSError, RuntimeError, MemoryError) as error:  # Such as a lock that the dying process still holds.
+            raise ShardUnavailable(f"The shard cannot open its store: {error}") from None
+
+    def _place_of(self, name: str) -> Path | None:
+        return next((place for place in (self.home, self._setup.seed_from) if place and (place / name).exists()), None)
+
+    def _saved_store(self) -> Store:
+        schema = self._setup.schema
+        place = self._place_of("store/manifest.json")
+        if place is None:
+            return self._new_store()
+        store = (Store.open if saved_kind(place / "store") == LIVE else Store.load)(place / "store")
+        if _outline(store.rings.schema) != _outline(schema):
+            store.close()
+            raise damaged(place / "store", "is not a shard of this sharded store")
+        return store
+
+    def _new_store(self) -> Store:
+        if not (self._setup.on_disk and self.home):
+            return Store.from_rings(Rings(self._setup.schema, Backend()))
+        shutil.rmtree(self.home / "store", ignore_errors=True)  # The last start died before it had a manifest.
+        return Store.from_rings(create_on_disk(self._setup.schema, self.home / "store"))
+
+    def _store_or_new(self) -> Store:
+        try:
+            return self._saved_store()
+        except CheckpointError as error:
+            warnings.warn(f"A shard restarts empty, and keeps its damaged files beside it: {error}", stacklevel=1)
+            if self.home and (self.home / "store").exists():
+                (self.home / "store").rename(self.home / f"damaged-{time.time_ns()}")
+            return self._new_store()
+
+    def _saved_ledger(self) -> Ledger:
+        place = self._place_of(LEDGER)
+        if place is None:
+            return Ledger([Seat() for _ in range(self._setup.seats)])
+        ledger = Ledger.read(place, self._setup.seats)
+        ledger.restarts += place == self.home
+        return ledger
+
+    def _ledger_or_new(self) -> Ledger:
+        """The death of a node can leave the file empty. All seats then count as broken off."""
+        try:
+            return self._saved_ledger()
+        except CheckpointError:
+            self._has_lost_count = True
+            return Ledger([Seat(rows=-1) for _ in range(self._setup.seats)], restarts=1)
+
+    def _open(self, store: Store, ledger: Ledger) -> None:
+        self.store = store
+        self.ledger = ledger
+        self.saved_at = time.monotonic()
+        self._broken = {lane for lane in range(store.lanes) if not any(store.rings.alive(lane))}
         """Lanes that wait for their next episode. After a gap the rest of one is dropped: its history is gone."""
-        for number, seat in enumerate(self.ledger.seats):
-            if seat.rows != self._rows(number):  # Steps are missing, so what comes next must not be joined on.
-                self._truncate(number)
-        self._note(self.home)
+        try:
+            for number, seat in enumerate(ledger.seats):
+                if seat.rows != self._rows(number):  # Steps are missing, so what comes next must not be joined on.
+                    self._truncate(number)
+            self._note()
+        except BaseException:
+            store.close()
+            raise
         # Write counts repeat after a restart, so an index also says which run of the shard it is from.
-        self.run = self.ledger.restarts if home else time.time_ns() // 1000
+        self.run = ledger.restarts if self.home and not self._has_lost_count else time.time_ns() // 1000
+        self.is_open = True
 
     def _lanes(self, seat: int) -> slice:
         return slice(seat * self.width, (seat + 1) * self.width)
@@ -91,18 +155,17 @@ class Shard:
             self.store.end(lane=lane)
             self._broken.add(lane)
 
-    def _note(self, directory: Path | None) -> None:
-        if directory:
-            directory.mkdir(parents=True, exist_ok=True)
-            with atomic_write(directory / LEDGER, durable=False) as draft:
-                draft.write_text(json.dumps(asdict(self.ledger)))
+    def _note(self) -> None:
+        if self.home:
+            self.ledger.write(self.home, durable=False)
 
     # Writing
 
+    @_when_open
     def claim(self, seat: int) -> int:
         """Give a seat to a new collector, and return its epoch. The clock orders epochs across restarts."""
         self._seat_to(seat, max(self.ledger.seats[seat].epoch + 1, time.time_ns()))
-        self._note(self.home)
+        self._note()
         return self.ledger.seats[seat].epoch
 
     def _seat_to(self, number: int, epoch: int) -> None:
@@ -111,6 +174,7 @@ class Shard:
         self._truncate(number)
         self.ledger.seats[number] = Seat(epoch, 0, old.steps_before + old.steps, 0, self._rows(number))
 
+    @_when_open
     def write(self, chunk: Chunk, oldest: bool) -> bool:
         """Store a chunk once. Returns False for one that is early, unless it is the `oldest` its writer has."""
         if chunk.epoch < self.ledger.seats[chunk.seat].epoch:
@@ -129,11 +193,11 @@ class Shard:
         seat.next_chunk = chunk.number + 1
         seat.steps = chunk.steps
         seat.rows = -1
-        self._note(self.home)
+        self._note()
         self._store(writes)
         seat.rows = self._rows(chunk.seat)
-        self._note(self.home)
-        if self.home and not self.on_disk and time.monotonic() - self.saved_at >= self.every:
+        self._note()
+        if self.home and time.monotonic() - self.saved_at >= self._setup.every:
             self.save(self.home)
         return True
 
@@ -162,14 +226,17 @@ class Shard:
         with self.store.rings.lock:
             self.store.rings.apply(writes if all(is_kept) else writes[is_kept])
 
-    def save(self, directory: Path | None) -> None:
-        """A checkpoint in `directory`, or at home."""
-        target = directory or self.home
-        if target and not (self.on_disk and target == self.home):
-            self._note(target)
-            self.store.save(target / "store")
+    @_when_open
+    def save(self, directory: Path) -> None:
+        """A checkpoint in `directory`. A store that lives there is flushed instead."""
+        self.ledger.write(directory, durable=True)
+        if self._setup.on_disk and directory == self.home:
+            self.store.rings.backend.flush()
+        else:
+            self.store.save(directory / "store")
         self.saved_at = time.monotonic()
 
+    @_when_open
     def stats(self) -> dict[str, Any]:
         sent = sum(seat.steps_before + seat.steps for seat in self.ledger.seats)
         return {
@@ -184,6 +251,7 @@ class Shard:
 
     # Sampling
 
+    @_when_open
     def ask(self, key: str, description: bytes, method: str, *arguments: Any) -> Any:
         """Call a method of a remote sampler's `Source` here, which is built from the pickled `description` if new."""
         if key not in self.sources:

@@ -79,5 +79,7 @@ class Source:
 
     def restore(self, states: list[dict[str, Any]], commit: bool) -> None:
         """Without `commit`, only check that the states can be loaded."""
+        if not isinstance(states, list) or len(states) != len(self.samplers):
+            raise ValueError("This state cannot be loaded: it is of other agents. The sampler is unchanged.")
         for sampler, state in zip(self.samplers, states, strict=True):
             (sampler if commit else sampler.on(sampler.store)).load_state_dict(state)

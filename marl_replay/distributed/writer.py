@@ -2,11 +2,11 @@
 
 import time
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
-from marl_replay.distributed.cluster import running_ray
+from marl_replay.distributed.cluster import insist, running_ray, will_pass
 from marl_replay.rings import Backend, Rings
 from marl_replay.schema import Schema, refusal
 from marl_replay.store import Store
@@ -55,7 +55,7 @@ class _SendingRings(Rings):
 
     def commit(self, writes: int = 1) -> None:
         if self.epoch is None:
-            self.epoch = running_ray().get(self.shard.claim.options(max_task_retries=-1).remote(self.seat))
+            (self.epoch,) = insist("claim", {self.shard: self.seat})
         if self.torn:  # An interrupt may have cost a write. Skip a number, so that the shard sees a gap.
             self.waiting.clear()
             self.number += 1
@@ -92,13 +92,21 @@ class _SendingRings(Rings):
         ray = running_ray()
         while len(self.sent) > most:
             try:
-                if ray.get(self.sent[0][1]):
-                    del self.sent[0]
-                else:  # It overtook another, as Ray's retries can. Send them all again, in order.
-                    self.sent = [(chunk, self._deliver(chunk, not i)) for i, (chunk, _) in enumerate(self.sent)]
-            except ray.exceptions.RayTaskError as error:
-                self.backend.refusal = f"The shard has refused this writer: {error.cause}".rstrip(".")
-                raise error.cause from None
+                is_stored = ray.get(self.sent[0][1])
+            except ray.exceptions.RayError as error:
+                if not will_pass(error):
+                    self._refuse(error)
+                is_stored = False
+            if is_stored:
+                del self.sent[0]
+            else:  # It was lost, or it overtook another, as Ray's retries can. Send them all again, in order.
+                self.sent = [(chunk, self._deliver(chunk, not i)) for i, (chunk, _) in enumerate(self.sent)]
+
+    def _refuse(self, error: Any) -> NoReturn:
+        if not isinstance(error, running_ray().exceptions.RayTaskError):
+            raise error
+        self.backend.refusal = f"The shard has refused this writer: {error.cause}".rstrip(".")
+        raise error.cause from None
 
 
 class Writer(Store):
@@ -120,7 +128,7 @@ class Writer(Store):
 
     def flush(self) -> None:
         """Send what is waiting, and return once the shard has stored it all."""
-        with self.rings.lock:
+        with self.rings.lock_for_writing():
             self.rings.send()
             self.rings.settle(0)
 

@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from marl_replay.common import require
+from marl_replay.common import require, whole_number
 from marl_replay.files import name_from_json, name_to_json, space_from_json, space_to_json
-from marl_replay.schema import MASK, Agent, SpaceSpec, Tree, map_tree
+from marl_replay.schema import MASK, Agent, Schema, SpaceSpec, Tree, map_tree
 from marl_replay.store import Life, Store
 
 _KEY = "marl_replay"
@@ -31,12 +31,14 @@ def to_minari(store: Store, name: str, *, version: int = 0) -> dict[Any, Any]:
     """
     minari = require("minari", "minari")
     schema = store.rings.schema
-    ids = _dataset_ids(store.agents, name, version)
+    ids = _dataset_ids(store.agents, name, whole_number("version", version, 0))
+    _check_keys(schema)
+    if next(store.episodes(), None) is None:
+        raise ValueError("The store has no episode that has ended and is wholly held, so there is nothing to export.")
     folder = require("minari.storage", "minari").get_dataset_path
     if taken := [dataset for dataset in ids.values() if folder(dataset).exists()]:
         raise FileExistsError(f"The Minari dataset {taken[0]} exists. Choose another name or version.")
-    if next(store.episodes(), None) is None:
-        raise ValueError("The store has no episode that has ended and is wholly held, so there is nothing to export.")
+    new_folders = {place for own in ids.values() for place in (folder(own), *folder(own).parents) if not place.exists()}
     datasets, notes = {}, {}
     for number, agent in enumerate(store.agents):
         beside = {
@@ -59,10 +61,25 @@ def to_minari(store: Store, name: str, *, version: int = 0) -> dict[Any, Any]:
             datasets[agent].storage.update_metadata({_KEY: json.dumps(notes[agent])})
         _write_episodes(store, datasets)
     except BaseException:
-        for dataset_id in ids.values():
-            shutil.rmtree(folder(dataset_id), ignore_errors=True)
+        for place in new_folders:
+            shutil.rmtree(place, ignore_errors=True)
         raise
     return {agent: minari.load_dataset(dataset_id) for agent, dataset_id in ids.items()}
+
+
+def _check_keys(schema: Schema) -> None:
+    """A Dict's keys become the names of HDF5 groups."""
+
+    def check(space: spaces.Space, whose: str) -> None:
+        for key in space.spaces if isinstance(space, spaces.Dict) else ():
+            if not isinstance(key, str) or not re.fullmatch(r"(?!\.$)[^/\0\ud800-\udfff]+", key):
+                raise ValueError(f"The {whose} has the key {key!r}, but Minari needs text without a /. Rename it.")
+        for part in space.values() if isinstance(space, spaces.Dict) else getattr(space, "spaces", ()):
+            check(part, whose)
+
+    for agent in schema.agents:
+        check(schema.observation_spaces[agent], f"observation space of {agent!r}")
+        check(schema.action_spaces[agent], f"action space of {agent!r}")
 
 
 def _dataset_ids(agents: list[Any], name: str, version: int) -> dict[Any, str]:
@@ -110,7 +127,7 @@ def _write_episodes(store: Store, datasets: dict[Any, Any]) -> None:
 
 def _leaf_names(spec: SpaceSpec) -> list[str]:
     names = [re.sub(r"[^\w.]", "_", ".".join(map(str, leaf.path))) for leaf in spec.leaves]
-    return names if len(set(names)) == len(names) else [f"{i}.{name}" for i, name in enumerate(names)]
+    return names if len(set(names) - {"", "."}) == len(names) else [f"{i}.{name}" for i, name in enumerate(names)]
 
 
 def from_minari(
@@ -120,29 +137,32 @@ def from_minari(
 
     `datasets` is `{agent: dataset}`, a list of those that `to_minari` wrote, or one dataset. In datasets from
     elsewhere, the agents' episodes of equal number are taken to start together, and one that has no end flag
-    counts as truncated. `capacity` is by default just enough; `options` are those of `Store`.
+    counts as truncated. `capacity` is by default just enough; `options` are those of `Store`. The `extras` that
+    they declare are read from the episodes' infos, and so is "state" if they have a `state_space`.
     """
     minari = require("minari", "minari")
     listed: Any = [datasets] if isinstance(datasets, str | minari.MinariDataset) else datasets
     sources: dict[Any, _Source] = {}
     for position, entry in enumerate(listed):
         dataset = listed[entry] if isinstance(listed, Mapping) else entry
-        source = _Source(minari.load_dataset(dataset) if isinstance(dataset, str) else dataset)
+        dataset = minari.load_dataset(dataset) if isinstance(dataset, str) else dataset
+        source = _Source(dataset, list(options.get("extras") or ()), options.get("state_space") is not None)
         own_name = name_from_json(source.notes["agent"]) if source.notes else f"agent_{position}"
         sources[entry if isinstance(listed, Mapping) else own_name] = source
     if not sources:
         raise ValueError("from_minari needs at least one dataset.")
     first = next(iter(sources.values()))
-    turn_based = bool(first.notes.get("turn_based"))
+    own_extras = dict(first.specs["extras"].space.items()) if "extras" in first.specs else {}  # type: ignore[attr-defined]
+    options["extras"] = own_extras | dict(options.get("extras") or {})
+    if options.get("state_space") is None and "state" in first.specs:
+        options["state_space"] = first.specs["state"].space
+    options.setdefault("turn_based", bool(first.notes.get("turn_based")))
     if capacity is None:
         capacity = max(_rows_needed(sources), 2)
     store = Store(
         {agent: source.specs["observation"].space for agent, source in sources.items()},
         {agent: source.specs["action"].space for agent, source in sources.items()},
         capacity,
-        state_space=first.specs["state"].space if "state" in first.specs else None,
-        extras=dict(first.specs["extras"].space.items()) if "extras" in first.specs else None,  # type: ignore[attr-defined]
-        turn_based=turn_based,
         **options,
     )
     for number in sorted({number for source in sources.values() for number in source.episodes}):
@@ -151,10 +171,12 @@ def from_minari(
 
 
 class _Source:
-    """One agent's dataset."""
+    """One agent's dataset. `extras` and `has_state` say what the caller wants from its infos."""
 
-    def __init__(self, dataset: Any) -> None:
+    def __init__(self, dataset: Any, extras: list[str], has_state: bool) -> None:
         self.dataset = dataset
+        self._extras = extras
+        self._has_state = has_state
         self.notes = json.loads(dataset.storage.metadata.get(_KEY, "{}"))
         self.specs = {"observation": SpaceSpec(dataset.observation_space), "action": SpaceSpec(dataset.action_space)}
         self.specs.update(
@@ -180,6 +202,11 @@ class _Source:
                 beside[key] = infos[key] if spec.is_leaf else spec.build(infos[key][n] for n in _leaf_names(spec))
             if not self.notes and isinstance(self.specs["action"].space, spaces.Discrete):
                 beside[MASK] = infos.get(MASK) if len(infos.get(MASK, ())) == steps + 1 else None
+            for name in self._extras:
+                if name not in (own := beside["extras"] or {}):
+                    beside["extras"] = own | {name: _from_infos(infos, name, agent, steps, has_first=False)}
+            if self._has_state and beside["state"] is None:
+                beside["state"] = _from_infos(infos, "state", agent, steps, has_first=True)
             lengths: set[int] = set()
             map_tree(lambda seen: lengths.add(len(seen) - 1), episode.observations)  # noqa: B023
             map_tree(lambda done: lengths.add(len(done)), episode.actions)  # noqa: B023
@@ -190,6 +217,24 @@ class _Source:
             if steps:
                 start, terminated = self._place(episode, position)[1], bool(episode.terminations[-1])
                 yield Life(agent, start, episode.observations, episode.actions, episode.rewards, terminated, **beside)
+
+
+def _from_infos(infos: Mapping[str, Any], name: str, agent: Agent, steps: int, has_first: bool) -> Tree:
+    """An entry for each observation. Unless it `has_first`, that of the reset may be missing, and is never read."""
+    if name not in infos:
+        raise ValueError(f"The infos of {agent!r} have no {name!r}, only {list(infos)}.")
+
+    def by_observation(values: Any) -> np.ndarray:
+        values = np.atleast_1d(values)
+        if len(values) == steps and not has_first:
+            return np.concatenate([values[:1], values])
+        if len(values) != steps + 1:
+            raise ValueError(
+                f"The info {name!r} of {agent!r} has {len(values)} entries in an episode of {steps} steps."
+            )
+        return values
+
+    return map_tree(by_observation, infos[name])
 
 
 def _rows_needed(sources: dict[Any, _Source]) -> int:

@@ -3,17 +3,32 @@
 from marl_replay.files.atomic import atomic_write
 from marl_replay.files.disk import create_on_disk, reopen_on_disk
 from marl_replay.files.loading import load_checkpoint
-from marl_replay.files.manifest import CHECKPOINT, LIVE, SERVICE, read_manifest, saved_kind, write_manifest
-from marl_replay.files.saving import check_target, save_checkpoint
+from marl_replay.files.manifest import (
+    CHECKPOINT,
+    LIVE,
+    SERVICE,
+    check_loadable,
+    damaged,
+    read_manifest,
+    saved_kind,
+    write_manifest,
+)
+from marl_replay.files.paths import as_path, is_vacant
+from marl_replay.files.saving import save_checkpoint
 from marl_replay.files.schema_json import name_from_json, name_to_json, space_from_json, space_to_json
+from marl_replay.files.targets import check_target
 
 __all__ = [
     "CHECKPOINT",
     "LIVE",
     "SERVICE",
+    "as_path",
     "atomic_write",
+    "check_loadable",
     "check_target",
     "create_on_disk",
+    "damaged",
+    "is_vacant",
     "load_checkpoint",
     "name_from_json",
     "name_to_json",

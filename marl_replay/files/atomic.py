@@ -14,7 +14,7 @@ def atomic_write(target: Path, *, durable: bool) -> Iterator[Path]:
     If the process dies, `target` is the old one or the new one. With `durable`, that also holds after a power cut.
     One target has one writer at a time.
     """
-    draft = target.with_name(f".{target.name}.marl-replay-draft")
+    draft = target.with_name(f".{target.name[:50]}.marl-replay-draft")
     _remove(draft)
     try:
         yield draft
@@ -42,7 +42,7 @@ def sync(path: Path) -> None:
 
 
 def _remove(path: Path) -> None:
-    if path.is_dir():
+    if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path, ignore_errors=True)
     else:
         path.unlink(missing_ok=True)

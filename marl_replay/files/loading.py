@@ -1,7 +1,7 @@
 """Reading a checkpoint into memory, or mapping it."""
 
-import contextlib
 import dataclasses
+import functools
 import os
 from pathlib import Path
 from typing import Any
@@ -9,9 +9,13 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from marl_replay.errors import CheckpointError
 from marl_replay.files import npy
-from marl_replay.files.cursors import check_cursors, packed_starts, rows_per_member
-from marl_replay.files.manifest import CHECKPOINT, NAME, damaged, read_manifest
+from marl_replay.files.cursors import check_cursors, check_rows, packed_starts, rows_per_member
+from marl_replay.files.manifest import CHECKPOINT, NAME, damaged, is_generation, read_manifest, saved_generation
+from marl_replay.files.mapping import mapped_bytes
+from marl_replay.files.paths import as_path
+from marl_replay.files.targets import array_file, reading
 from marl_replay.rings import (
     CURSOR,
     PIECE_NBYTES,
@@ -28,32 +32,45 @@ from marl_replay.schema import Schema, ring_size_for
 
 
 class _ArrayFile:
-    """One array's file, which is read front to back and then checked against its checksum."""
+    """One array's file. In a `with` block it is read front to back, and at the end checked against its checksum."""
 
     def __init__(self, directory: Path, body: dict[str, Any], name: str, shape: tuple[int, ...], dtype: np.dtype):
         try:
-            # The name is built, never read, so no manifest can point elsewhere.
-            self.path = directory / f"{int(body['generation'])}-{name}.npy"
             self._checksum = body["xxh3_64"][name]
-        except (KeyError, TypeError, ValueError):
+        except (KeyError, TypeError):
             raise damaged(directory / NAME, f"does not list the array {name}") from None
-        self.shape = shape
-        self.stream = npy.open_checked(self.path, shape, dtype)
+        # The name is built, never read, so no manifest can point elsewhere.
+        self.path = array_file(directory, body["generation"], name)
+        self._shape = shape
+        self._dtype = dtype
         self._digest = xxhash.xxh3_64()
+        npy.check_size(self.path, shape, dtype)
+
+    def __enter__(self) -> "_ArrayFile":
+        self._stream, self._dtype_in_file = npy.open_checked(self.path, self._shape, self._dtype)
+        self._is_swapped = self._dtype_in_file != self._dtype.base
+        return self
 
     def read_into(self, array: np.ndarray) -> None:
         view = as_bytes(array).data
         filled = 0
         while filled < len(view):
-            if not (size := self.stream.readinto(view[filled:])):
+            if not (size := self._stream.readinto(view[filled:])):
                 raise damaged(self.path, "is truncated")
             filled += size
         self._digest.update(view)
+        if self._is_swapped:
+            array[...] = array.view(self._dtype_in_file).copy()
 
-    def finish(self) -> None:
-        while piece := self.stream.read(PIECE_NBYTES):
-            self._digest.update(piece)
-        if self._digest.hexdigest() != self._checksum:
+    def mapped(self) -> np.ndarray:
+        array = npy.data_of(mapped_bytes(self._stream), self._shape, self._dtype)
+        return array.view(self._dtype_in_file).astype(array.dtype) if self._is_swapped else array
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        with self._stream:
+            while not failure and (piece := self._stream.read(PIECE_NBYTES)):
+                self._digest.update(piece)
+        if not failure and self._digest.hexdigest() != self._checksum:
             raise damaged(self.path, "is damaged: its checksum does not match")
 
 
@@ -73,44 +90,56 @@ class _MappedCheckpoint(Backend):
 def load_checkpoint(
     path: str | os.PathLike[str], capacity: float | None, mmap: bool, storage: type[ColumnStorage] | None
 ) -> Rings:
-    directory = Path(path)
+    directory = as_path(path)
+    while True:
+        generation = saved_generation(directory)
+        try:
+            with reading(directory, generation):
+                return _load(directory, capacity, mmap, storage)
+        except (CheckpointError, FileNotFoundError):
+            if saved_generation(directory) == generation:  # Otherwise a saver was faster than the lock.
+                raise
+
+
+def _load(directory: Path, capacity: float | None, mmap: bool, storage: type[ColumnStorage] | None) -> Rings:
     saved, body = read_manifest(directory, CHECKPOINT)
+    if not is_generation(body.get("generation")):
+        raise damaged(directory / NAME, "does not list the generation of its arrays")
     ring_size = saved.ring_size if capacity is None else ring_size_for(capacity, saved.lanes)
     if mmap and (ring_size != saved.ring_size or storage):
         raise ValueError("mmap=True shows a checkpoint as it is, so it cannot change the capacity or the storage.")
-    with contextlib.ExitStack() as open_files:
 
-        def open_array(name: str, shape: tuple[int, ...], dtype: np.dtype) -> _ArrayFile:
-            file = _ArrayFile(directory, body, name, shape, dtype)
-            open_files.enter_context(file.stream)
-            return file
-
-        file = open_array("cursors", (saved.lanes, len(saved.agents), WORDS_PER_CURSOR), np.dtype(np.int64))
-        cursors = np.empty(file.shape[:2], CURSOR)
-        file.read_into(cursors)
-        file.finish()
-        check_cursors(file.path, cursors, saved)
-        # Every file's size is checked before anything is allocated for it.
-        files = {t.name: open_array(t.name, (int(rows_per_member(cursors, t).sum()),), t.dtype) for t in saved.tables}
-        if mmap:
-            return _map(saved, cursors, files)
+    shape = (saved.lanes, len(saved.agents), WORDS_PER_CURSOR)
+    with _ArrayFile(directory, body, "cursors", shape, np.dtype(np.int64)) as file:
+        words = np.empty(shape, np.int64)
+        file.read_into(words)
+    cursors = words.view(CURSOR)[..., 0]
+    check_cursors(file.path, cursors, saved, was_resized=True)
+    # Every file's size is checked before anything is allocated for it.
+    files = {
+        table.name: _ArrayFile(directory, body, table.name, (int(rows_per_member(cursors, table).sum()),), table.dtype)
+        for table in saved.tables
+    }
+    if mmap:
+        rings = _map(saved, cursors, files)
+    else:
         schema = dataclasses.replace(saved, ring_size=ring_size, compress=saved.compress or storage is not None)
         rings = Rings(schema, Backend(), storage)
         set_cursors(rings, cursors, saved.ring_size)
         for table in schema.tables:
-            load_rows(rings, table, cursors, files[table.name].read_into)
-            files[table.name].finish()
+            with files[table.name] as file:
+                load_rows(rings, table, cursors, file.read_into)
     if ring_size < saved.ring_size:
         recount(rings)
+    check_rows(rings, functools.partial(array_file, directory, body["generation"]))
     return rings
 
 
 def _map(schema: Schema, cursors: np.ndarray, files: dict[str, _ArrayFile]) -> Rings:
     tables: dict[str, Any] = {}
     for table in schema.tables:
-        file = files[table.name]
-        file.finish()
-        array = npy.mapped(file.stream, file.shape, table.dtype)
+        with files[table.name] as file:
+            array = file.mapped()
         held = rows_per_member(cursors, table)
         if (held == schema.capacity).all():
             tables[table.name] = array.reshape(len(held), schema.capacity, *array.shape[1:])

@@ -10,26 +10,26 @@ if sys.platform != "win32":
 
 
 class FileLock:
-    """An exclusive lock on a file or a directory. The system frees it when the process ends, however it ends.
+    """A lock on a file or a directory. The system frees it when the process ends, however it ends.
 
     Two `FileLock`s on one path exclude each other, also within a process. A forked child does not inherit the
-    lock. A missing file is made. On Windows nothing is locked.
+    lock. With `create`, a missing file is made, and a link is not followed. On Windows nothing is locked.
     """
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, create: bool = False) -> None:
         self._path = path
+        self._create = create
         self._descriptor: int | None = None
         _LOCKS.add(self)
 
-    def acquire(self, *, wait: bool = True) -> None:
-        """Without `wait`, raises `BlockingIOError` if another holds the lock."""
+    def acquire(self, *, wait: bool = True, shared: bool = False) -> None:
+        """Without `wait`, raises `BlockingIOError` if another holds the lock. `shared` locks tolerate each other."""
         if sys.platform == "win32":
             return
         if self._descriptor is None:
-            self._descriptor = os.open(
-                self._path, os.O_RDONLY if self._path.is_dir() else os.O_RDWR | os.O_CREAT, 0o666
-            )
-        fcntl.flock(self._descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW if self._create else os.O_RDONLY | os.O_NONBLOCK
+            self._descriptor = os.open(self._path, flags, 0o666)
+        fcntl.flock(self._descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
 
     def release(self) -> None:
         if self._descriptor is not None:

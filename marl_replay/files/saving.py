@@ -1,9 +1,8 @@
-"""Writing a checkpoint. New files get the next generation's names, and the manifest then switches to them."""
+"""Writing a checkpoint."""
 
 import contextlib
 import math
 import os
-import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -11,73 +10,47 @@ import numpy as np
 import xxhash
 
 from marl_replay.files import npy
-from marl_replay.files.atomic import atomic_write, sync
+from marl_replay.files.atomic import sync
 from marl_replay.files.cursors import as_integers, packed_starts, rows_per_member
-from marl_replay.files.lock import FileLock
-from marl_replay.files.manifest import CHECKPOINT, saved_generation, saved_kind, write_manifest
-from marl_replay.files.schema_json import schema_to_json
+from marl_replay.files.manifest import CHECKPOINT, check_loadable, write_manifest
+from marl_replay.files.paths import as_path
+from marl_replay.files.targets import array_file, next_generation
 from marl_replay.rings import PIECE_NBYTES, Rings, as_bytes
 from marl_replay.schema import Table
 
-_OUR_FILE = re.compile(r"(\d+)-(cursors|(group|masks|state|episode)\d+(\.[a-z]+\d+)?)\.npy")
-
-
-def check_target(target: Path) -> bool:
-    """Whether there is a checkpoint to replace. Anything else but an empty directory is refused."""
-    if saved_kind(target) == CHECKPOINT:
-        return True
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise FileExistsError(f"{target} exists and is not a checkpoint, so it was left alone.")
-    return False
-
 
 def save_checkpoint(rings: Rings, path: str | os.PathLike[str]) -> None:
-    target = Path(path).resolve()
-    schema_to_json(rings.schema)  # Refuses names that cannot be written.
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with contextlib.closing(FileLock(target.parent)) as only_saver:
-        with contextlib.suppress(OSError):  # Some network file systems cannot lock a directory.
-            only_saver.acquire()
-        if check_target(target):
-            _write_generation(rings, target)
-            return
-        with atomic_write(target, durable=True) as draft:
-            draft.mkdir()
-            _write_generation(rings, draft)
-
-
-def _write_generation(rings: Rings, directory: Path) -> None:
-    generation = _delete_other_generations(directory) + 1
-    for file in directory.glob(f"{generation - 1}-*.npy"):
-        _drop_from_page_cache(file)
-
-    def file_of(name: str) -> Path:
-        return directory / f"{generation}-{name}.npy"
-
-    try:
+    with contextlib.ExitStack() as stack:
+        # The store's lock comes before the directory's, since a signal handler that saves may hold it already.
         with rings.lock:
             schema = rings.schema
-            cursors = rings.cursors.copy()
-            cursors["start"] = packed_starts(cursors)
-            integers = as_integers(cursors)
-            checksums = {"cursors": _write_array(file_of("cursors"), integers.shape, integers.dtype, [integers])}
-            for table in schema.tables:
-                shape = (rows_per_member(cursors, table).sum(),)
-                checksums[table.name] = _write_array(file_of(table.name), shape, table.dtype, _pieces(rings, table))
+            check_loadable(schema, _nbytes_held(rings))
+            directory, generation = stack.enter_context(next_generation(as_path(path).resolve()))
+            for file in directory.glob(f"{generation - 1}-*.npy"):
+                _drop_from_page_cache(file)
+            checksums = _write_arrays(rings, directory, generation)
         for name in checksums:  # Waiting for the disk needs no lock.
-            sync(file_of(name))
+            sync(array_file(directory, generation, name))
         write_manifest(directory, CHECKPOINT, schema, generation=generation, xxh3_64=checksums)
-    finally:
-        _delete_other_generations(directory)
 
 
-def _delete_other_generations(directory: Path) -> int:
-    """Delete our files that the manifest does not name, and return its generation."""
-    generation = saved_generation(directory)
-    for file in directory.iterdir():
-        if (match := _OUR_FILE.fullmatch(file.name)) and int(match[1]) != generation:
-            file.unlink()
-    return generation
+def _nbytes_held(rings: Rings) -> int:
+    held = rings.rows_held.sum(0).tolist()
+    return sum(held[agent] * table.dtype.itemsize for table in rings.schema.tables for agent in table.agents)
+
+
+def _write_arrays(rings: Rings, directory: Path, generation: int) -> dict[str, str]:
+    """Returns each one's checksum."""
+    cursors = rings.cursors.copy()
+    cursors["start"] = packed_starts(cursors)
+    integers = as_integers(cursors)
+    file = array_file(directory, generation, "cursors")
+    checksums = {"cursors": _write_array(file, integers.shape, integers.dtype, [integers])}
+    for table in rings.schema.tables:
+        file = array_file(directory, generation, table.name)
+        shape = (rows_per_member(cursors, table).sum(),)
+        checksums[table.name] = _write_array(file, shape, table.dtype, _pieces(rings, table))
+    return checksums
 
 
 def _drop_from_page_cache(file: Path) -> None:
@@ -97,7 +70,7 @@ def _pieces(rings: Rings, table: Table) -> Iterator[np.ndarray]:
 def _write_array(file: Path, shape: tuple[int, ...], dtype: np.dtype, pieces: Iterable[np.ndarray]) -> str:
     """Returns the checksum of the data."""
     digest = xxhash.xxh3_64()
-    with open(file, "wb") as stream:
+    with open(file, "xb") as stream:
         size = stream.write(npy.header(shape, dtype)) + math.prod(shape) * dtype.itemsize
         with contextlib.suppress(AttributeError, OSError):  # Only for speed: a write finds a full disk too.
             os.posix_fallocate(stream.fileno(), 0, size)

@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from marl_replay.common import whole_number
-from marl_replay.schema import Schema
+from marl_replay.schema import MOST_NESTING, Schema
 
 
 def name_to_json(name: Any) -> Any:
@@ -55,12 +55,14 @@ def space_to_json(space: Any) -> dict[str, Any]:
     return {"type": "Box", "shape": list(space.shape), "dtype": dtype, "low": low, "high": high}
 
 
-def space_from_json(data: dict[str, Any]) -> spaces.Space:
+def space_from_json(data: dict[str, Any], depth: int = 0) -> spaces.Space:
     kind = data["type"]
+    if depth == MOST_NESTING and kind in ("Dict", "Tuple"):
+        raise ValueError(f"spaces are nested more than {MOST_NESTING} deep, which is the limit")
     if kind == "Dict":
-        return spaces.Dict([(name_from_json(key), space_from_json(part)) for key, part in data["spaces"]])
+        return spaces.Dict([(name_from_json(key), space_from_json(part, depth + 1)) for key, part in data["spaces"]])
     if kind == "Tuple":
-        return spaces.Tuple([space_from_json(part) for part in data["spaces"]])
+        return spaces.Tuple([space_from_json(part, depth + 1) for part in data["spaces"]])
     if kind == "MultiBinary":
         return spaces.MultiBinary(data["n"])
     dtype = np.dtype(data["dtype"])
@@ -122,13 +124,17 @@ def schema_from_json(data: dict[str, Any]) -> Schema:
 
     observation_spaces = by_agent("observation_space")
     action_spaces = by_agent("action_space")
-    if not observation_spaces or list(observation_spaces) != list(action_spaces):
-        raise ValueError("its agents lack spaces")
+    if not 0 < len(data["agents"]) == len(observation_spaces) == len(action_spaces):
+        raise ValueError("its agents lack spaces, or share a name")
+    ring_size = whole_number("rows_per_lane", data["rows_per_lane"], 2)
+    lanes = whole_number("lanes", data["lanes"], 1)
+    if ring_size * lanes >= 2**56:
+        raise ValueError("no machine can have had its capacity")
     return Schema(
         observation_spaces=observation_spaces,
         action_spaces=action_spaces,
-        ring_size=whole_number("rows_per_lane", data["rows_per_lane"], 2),
-        lanes=whole_number("lanes", data["lanes"], 1),
+        ring_size=ring_size,
+        lanes=lanes,
         state_space=None if data["state_space"] is None else known[data["state_space"]],
         extras={name_from_json(name): known[space] for name, space in data["extras"]},
         turn_based=bool(data["turn_based"]),

@@ -1,6 +1,8 @@
 """The decorators that compile a function, and the name under which numba caches the result."""
 
 import functools
+import os
+import pickle
 import re
 import sys
 import zlib
@@ -9,8 +11,10 @@ from pathlib import Path
 from typing import Any, Generic, ParamSpec, TypeVar
 
 import numba
+from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import register_jitable
 
+from marl_replay.common import cached_property
 from marl_replay.kernels.checks import CHECKED, checked
 from marl_replay.kernels.parameters import numba_type
 
@@ -22,6 +26,13 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 _OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True, "boundscheck": CHECKED}
 _IMPORT = re.compile(r"^from (marl_replay\.[\w.]+) import (\([^)]*\)|.*)", re.MULTILINE)
 
+if hasattr(os, "register_at_fork"):  # A child must not inherit the compiler's lock from another thread.
+    os.register_at_fork(
+        before=global_compiler_lock.acquire,
+        after_in_parent=global_compiler_lock.release,
+        after_in_child=global_compiler_lock.release,
+    )
+
 
 class Kernel(Generic[_Parameters, _Result]):
     """A function that Python calls as `kernel.run(...)`. It is compiled on first use, for its annotations.
@@ -32,8 +43,10 @@ class Kernel(Generic[_Parameters, _Result]):
     def __init__(self, function: Callable[_Parameters, _Result], releases_gil: bool) -> None:
         self._function = function
         self._releases_gil = releases_gil
+        self._dispatchers: list[object] = []
+        """They own the machine code. Threads that call first at the same moment make one each."""
 
-    @functools.cached_property
+    @cached_property
     def run(self) -> Callable[_Parameters, _Result]:
         if numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
             raise RuntimeError(
@@ -44,12 +57,14 @@ class Kernel(Generic[_Parameters, _Result]):
         parameters = {name: kind for name, kind in function.__annotations__.items() if name != "return"}
         # Numba renews a cached kernel only when its own file changes, though other files are compiled into it.
         function.__qualname__ = f"{function.__name__}_{source_digest(function.__module__):08x}{'_checked' * CHECKED}"
+        signature = tuple(map(numba_type, parameters.values()))
         try:
             dispatcher = numba.njit(cache=True, nogil=self._releases_gil, **_OPTIONS)(function)
-        except RuntimeError:  # Neither the package nor the user's cache folder can be written.
+            run = dispatcher.compile(signature)
+        except (RuntimeError, OSError, EOFError, pickle.UnpicklingError):  # No cache folder, a full or a broken one.
             dispatcher = numba.njit(nogil=self._releases_gil, **_OPTIONS)(function)
-        run = dispatcher.compile(tuple(map(numba_type, parameters.values())))
-        self._dispatcher = dispatcher  # It owns the machine code.
+            run = dispatcher.compile(signature)
+        self._dispatchers.append(dispatcher)
         return checked(run, function.__name__, parameters) if CHECKED else run
 
 

@@ -1,6 +1,6 @@
 """A store's rows and cursors, the writes that change them, and where their memory comes from."""
 
-from marl_replay.rings.backend import Backend, zeros
+from marl_replay.rings.backend import Backend
 from marl_replay.rings.copying import (
     PIECE_NBYTES,
     Snapshot,
@@ -13,12 +13,14 @@ from marl_replay.rings.copying import (
 )
 from marl_replay.rings.fast_path import STEADY
 from marl_replay.rings.index import agent_of, count_of, encode_index, lane_of
+from marl_replay.rings.pages import sparse_zeros, use_huge_pages, zeros
 from marl_replay.rings.pending import ADD, AMEND, BEGIN, CHAIN, CLEAR, END, PendingWrites, no_episode, pending_dtype
 from marl_replay.rings.rewriting import rewrite
 from marl_replay.rings.rings import Rings
 from marl_replay.rings.rows import (
     CURSOR,
     ROW,
+    SETTINGS,
     WORDS_PER_CURSOR,
     RingArrays,
     Rows,
@@ -28,6 +30,7 @@ from marl_replay.rings.rows import (
     position_of,
     rows_between,
 )
+from marl_replay.rings.soundness import find_damage
 from marl_replay.rings.storage import ColumnStorage
 
 __all__ = [
@@ -40,6 +43,7 @@ __all__ = [
     "END",
     "PIECE_NBYTES",
     "ROW",
+    "SETTINGS",
     "STEADY",
     "WORDS_PER_CURSOR",
     "Backend",
@@ -54,6 +58,7 @@ __all__ = [
     "capture",
     "count_of",
     "encode_index",
+    "find_damage",
     "header_address",
     "header_at",
     "header_of",
@@ -67,5 +72,7 @@ __all__ = [
     "rewrite",
     "rows_between",
     "set_cursors",
+    "sparse_zeros",
+    "use_huge_pages",
     "zeros",
 ]

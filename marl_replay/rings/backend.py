@@ -1,35 +1,21 @@
 """Where a store's arrays live, and the lock that its users take turns on."""
 
 import contextlib
-import math
-import mmap
 import os
-import sys
 import threading
+import time
 import warnings
 import weakref
+from typing import Any
 
 import numpy as np
-import psutil
 
-from marl_replay.common import size_in_words
+from marl_replay.common import held_here, memory_limit, size_in_words
+from marl_replay.rings.pages import zeros
 from marl_replay.schema import Schema
 
-_HUGE_PAGE = 2 << 20
-_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
-
-
-def zeros(shape: tuple[int, ...], dtype: np.dtype | type, streams: int = 1) -> np.ndarray:
-    """Zeros that take memory only once written, from `streams` places that each fill in order."""
-    nbytes = math.prod(shape) * np.dtype(dtype).itemsize
-    if nbytes < mmap.PAGESIZE or sys.platform == "win32":
-        return np.zeros(shape, dtype)
-    pages = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
-    # Huge pages make random reads faster, but the first write to each stream takes a whole one.
-    if hasattr(mmap, "MADV_HUGEPAGE") and min(nbytes, streams * _HUGE_PAGE) <= max(256 << 20, nbytes // 4):
-        with contextlib.suppress(OSError):  # The system has none.
-            pages.madvise(mmap.MADV_HUGEPAGE)
-    return np.ndarray(shape, dtype, pages)
+_FORK_WAITS_SECONDS = 1.0
+_SURELY_FITS = 16 << 20
 
 
 class Backend:
@@ -37,6 +23,7 @@ class Backend:
 
     Attributes:
         lock: hold it while reading or changing the store. A thread may take it again.
+        is_locked_here: tells whether this thread holds the lock.
         durable: whether the arrays outlive the process, so that each commit needs a journal.
         refusal: why the store cannot be written, if it cannot.
     """
@@ -45,10 +32,11 @@ class Backend:
     refusal: str | None = None
 
     def __init__(self, *, warns_of_size: bool = True) -> None:
-        self.thread_lock = threading.RLock()
+        self.thread_lock: Any = threading.RLock()
+        self.is_locked_here = held_here(self.thread_lock)
         self.lock: contextlib.AbstractContextManager[object] = self.thread_lock
         self._warns_of_size = warns_of_size
-        _BACKENDS.add(self)
+        _BACKENDS[id(self)] = self
 
     def array(self, name: str, shape: tuple[int, ...], dtype: np.dtype, streams: int = 1) -> np.ndarray:
         """The store's array of this name. A new one is all zeros."""
@@ -56,11 +44,10 @@ class Backend:
 
     def check_size(self, nbytes: int) -> None:
         """Called once the arrays are reserved, with their size when full."""
-        machine = psutil.virtual_memory().total
-        if self._warns_of_size and nbytes > machine:
+        if self._warns_of_size and nbytes > _SURELY_FITS and nbytes > (limit := memory_limit()):
             warnings.warn(
-                f"When full, this store takes {size_in_words(nbytes)}, but the machine has "
-                f"{size_in_words(machine)} of memory. Lower the capacity, or pass path= or compress=True.",
+                f"When full, this store takes {size_in_words(nbytes)}, but the machine or its container has "
+                f"{size_in_words(limit)} of memory. Lower the capacity, or pass path= or compress=True.",
                 stacklevel=4,
             )
 
@@ -72,29 +59,40 @@ class Backend:
         """Called when the arrays of a schema have all been made."""
 
     def forked(self) -> None:
-        """Called in a new child process."""
+        """Called in a new child process, where the thread that held the lock may be gone."""
+        if not self.is_locked_here():
+            self.thread_lock._at_fork_reinit()  # noqa: SLF001  The standard library's own way.
+
+    def flush(self) -> None:
+        """Wait until any files are on the disk."""
 
     def close(self) -> None:
         """Let go of any files."""
 
 
-# A fork waits until no store is being changed, so that the child inherits whole rows and free locks.
-_BACKENDS: weakref.WeakSet[Backend] = weakref.WeakSet()
-_LOCKED: list[Backend] = []
+# A child always inherits whole rows, since a commit keeps the GIL. A fork still waits for the stores' locks, so that it
+# does not fall between the commits of one call. It waits only for a while: their holders may be waiting for the fork.
+_BACKENDS: weakref.WeakValueDictionary[int, Backend] = weakref.WeakValueDictionary()
+_FORKING = threading.local()
+
+
+def _all_backends() -> list[Backend]:
+    return [backend for reference in _BACKENDS.valuerefs() if (backend := reference()) is not None]
 
 
 def _before_fork() -> None:
-    for backend in list(_BACKENDS):
-        backend.thread_lock.acquire()
-        _LOCKED.append(backend)
+    deadline = time.monotonic() + _FORK_WAITS_SECONDS
+    _FORKING.locked = []
+    for backend in _all_backends():
+        if backend.thread_lock.acquire(timeout=max(deadline - time.monotonic(), 0)):
+            _FORKING.locked.append(backend)
 
 
 def _after_fork(in_child: bool) -> None:
-    while _LOCKED:
-        backend = _LOCKED.pop()
-        backend.thread_lock.release()
-        if in_child:
-            backend.forked()
+    while _FORKING.locked:
+        _FORKING.locked.pop().thread_lock.release()
+    for backend in _all_backends() if in_child else ():
+        backend.forked()
 
 
 if hasattr(os, "register_at_fork"):

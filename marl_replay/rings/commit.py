@@ -126,7 +126,7 @@ def _append_rows(rings: RingArrays, cursors: np.ndarray, pending: PendingArrays,
             alive = not ended
             age = min(header.age + 1, MAX_AGE) if has_acted else 0
             steps_added += 1
-        elif alive and not stepping:
+        elif alive and not stepping and not (operation == END and pending.given[write, agent]):
             if header.age > 0:
                 before = newest - 1 if newest > start else newest + ring_size - 1
                 _writable_header_at(headers + before * stride).truncated = True
@@ -136,12 +136,13 @@ def _append_rows(rings: RingArrays, cursors: np.ndarray, pending: PendingArrays,
         if operation == END or (age < 0 and turn_based):
             continue
 
-        if head - cursor.tail == ring_size:  # Withdraw the oldest row before overwriting it.
+        is_full = head - cursor.tail == ring_size
+        if is_full:  # Withdraw the oldest row before overwriting it.
             cursor.tail += 1
             cursor.origin += ring_size * (cursor.tail - cursor.origin == ring_size)
         address = headers + new * stride
         header = _writable_header_at(address)
-        steps_lost += header.is_step
+        steps_lost += header.is_step & is_full
         has_old_values = header.status & OBSERVED
         for number in range(1, columns.shape[1]):
             column = columns[agent, number]

@@ -15,7 +15,7 @@ from marl_replay.schema import LABELS, Column, Schema, Table, refusal
 ADD = 0  # A step.
 CHAIN = 1  # A step after which a flagged agent lives on at once. Its next life's first observation is the final one.
 BEGIN = 2  # Truncate the open lives, and start new ones.
-END = 3  # Truncate the open lives.
+END = 3  # Truncate the open lives, but for those of the agents that are marked as `given`.
 AMEND = 4  # Replace the observation in the newest row.
 CLEAR = 5  # Make every held step undrawable.
 

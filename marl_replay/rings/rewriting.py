@@ -30,7 +30,7 @@ def rewrite(rings: Rings, rows: Rows, reward: np.ndarray | None, extras: Mapping
     `reward` is float32 `[len(rows)]`. `extras` has for some names an array `[len(rows), *shape]` per leaf.
     """
     arrays = [array for leaves in extras.values() for array in leaves] + ([] if reward is None else [reward])
-    with rings.lock:
+    with rings.lock_for_writing():
         rings.check_rewritable()
         if not arrays or not len(rows):
             return

@@ -3,11 +3,13 @@
 import dataclasses
 import uuid
 from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
+from marl_replay.common import is_within_another_call
 from marl_replay.rings.backend import Backend
 from marl_replay.rings.commit import commit, explain
 from marl_replay.rings.compressed import LZ4Storage
@@ -25,7 +27,7 @@ _NO_VALUE = 0
 class Rings:
     """One ring of rows for each agent and lane. Agents are numbers here.
 
-    The threading rule: hold `lock` while reading or changing anything.
+    The threading rule: hold `lock` while reading anything, and `lock_for_writing()` while changing it.
 
     Attributes:
         schema: what the rows hold. `adopt_masks` replaces it, and the next four with it.
@@ -120,6 +122,16 @@ class Rings:
         return self.cursors["alive"][lane].tolist()
 
     # Writing
+
+    def lock_for_writing(self) -> AbstractContextManager[object]:
+        """`lock`, for a call that changes the store. Such a call must not run in the middle of another."""
+        # The second test is for a lock that an earlier KeyboardInterrupt has left with this thread.
+        if self.backend.is_locked_here() and is_within_another_call():
+            raise RuntimeError(
+                "A signal handler or a callback cannot write to a store in the middle of another call on it. "
+                "Set a flag there, and write afterwards. Nothing was stored."
+            )
+        return self.lock
 
     def check_rewritable(self) -> None:
         """Raise a `ValueError` if stored steps cannot be changed."""

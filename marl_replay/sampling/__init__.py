@@ -5,9 +5,10 @@ from marl_replay.sampling.episodes import count_episodes
 from marl_replay.sampling.goals import GoalFunction, Hindsight, ask, choose_goals_of_arrays
 from marl_replay.sampling.options import Options, checked_options, delay_of
 from marl_replay.sampling.prefetch import Prefetcher
-from marl_replay.sampling.sampler import Sampler, parts_of, transformed
+from marl_replay.sampling.sampler import DAMAGED_STATE, Sampler, parts_of, transformed
 from marl_replay.sampling.samplers import AgentSampler, IndependentSampler, JointSampler
 from marl_replay.sampling.selectors import (
+    MOST_PRIORITY,
     NO_PRIORITIES,
     Prioritized,
     Priority,
@@ -21,6 +22,8 @@ from marl_replay.sampling.selectors import (
 )
 
 __all__ = [
+    "DAMAGED_STATE",
+    "MOST_PRIORITY",
     "NO_PRIORITIES",
     "AgentSampler",
     "Batch",

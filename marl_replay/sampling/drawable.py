@@ -8,10 +8,12 @@ A step may be drawn if
 The last two rule out only a ring's oldest steps, so one number per ring, `low`, says where the drawable ones begin.
 """
 
+import weakref
 from collections.abc import Sequence
 from typing import Annotated, Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from marl_replay.common import names_in_words
 from marl_replay.errors import NotEnoughData
@@ -19,10 +21,12 @@ from marl_replay.kernels import ArrayOf, kernel, load_u8, prefetch, store_u8
 from marl_replay.rings import (
     RingArrays,
     Rings,
-    agent_of,
+    count_of,
     encode_index,
     header_address,
     header_of,
+    sparse_zeros,
+    use_huge_pages,
     zeros,
 )
 from marl_replay.sampling.picks import PICK, Picks
@@ -36,10 +40,13 @@ from marl_replay.sampling.spans import (
     ring_and_count,
     set_pick,
     span_of,
+    widen_spans,
 )
 
 ANY_POOL = -1
 _NO_ROOM = -1
+_SPANS_AT_FIRST = 4
+_COMMITS_BETWEEN_LOOKS = 1024
 
 
 class DrawableSteps:
@@ -48,13 +55,13 @@ class DrawableSteps:
     It describes the store as of the last `refresh`. Hold the store's lock from there until the picks are gathered.
 
     Args:
-        lookback: for each agent of the store, how many rows before a step its fields reach.
+        lookback: for each member of each team, how many rows before a step its fields reach.
         joint: an episode is the team's, from its first step to its last, instead of a single life.
         n_step: the `limit` of the picks.
     """
 
     def __init__(
-        self, rings: Rings, teams: Sequence[Sequence[int]], pools: int, lookback: np.ndarray, joint: bool, n_step: int
+        self, rings: Rings, teams: Sequence[Sequence[int]], pools: int, lookback: ArrayLike, joint: bool, n_step: int
     ) -> None:
         self.rings = rings
         self.pools = pools
@@ -64,18 +71,23 @@ class DrawableSteps:
         by_ring = np.zeros(total, RING_STEPS)
         by_ring["agent"] = members[:, 0].repeat(schema.lanes)
         by_ring["lane"] = np.tile(np.arange(schema.lanes), len(teams))
-        first_ring = np.full(len(schema.agents), -1, np.int64)
-        first_ring[members[:, 0]] = np.arange(len(teams)) * schema.lanes
-        ring_of = np.full(len(schema.agents) * schema.lanes, -1, np.int64)
-        ring_of[encode_index(by_ring["agent"], by_ring["lane"], 0, len(schema.agents), schema.lanes)] = range(total)
+        by_ring["span_base"] = _SPANS_AT_FIRST * np.arange(total)
+        by_ring["span_mask"] = _SPANS_AT_FIRST - 1
+        first_index = encode_index(by_ring["agent"], by_ring["lane"], 0, len(schema.agents), schema.lanes)
+        ring_of = np.full(np.ptp(first_index) + 1, -1, np.int64)
+        ring_of[first_index - first_index.min()] = range(total)
+        self._in_small_pages: list[weakref.ref[np.ndarray]] = []
+        self._next_look_at_pages = 0
         self.arrays = DrawableArrays(
             by_ring=by_ring,
-            spans=np.zeros((total, 4), SPAN),
-            bits=zeros((total, 1 << (schema.ring_size // 8).bit_length()), np.uint8, total),
+            spans=np.zeros(_SPANS_AT_FIRST * total, SPAN),
+            spans_taken=np.array([_SPANS_AT_FIRST * total]),
+            bits=self.zeros_by_row((total, 1 << (schema.ring_size // 8).bit_length()), np.uint8),
             teams=members,
-            first_ring=first_ring,
+            lookback=np.array(lookback, np.int64).reshape(members.shape),
             ring_of=ring_of,
-            lookback=lookback,
+            lowest_index=int(first_index.min()),
+            agents=len(schema.agents),
             lanes=schema.lanes,
             rings_per_pool=total // pools,
             joint=joint,
@@ -95,19 +107,38 @@ class DrawableSteps:
         version = self.rings.version[0]
         if version == self.version:
             return
+        if self._in_small_pages and version >= self._next_look_at_pages:
+            self._look_at_pages()
         while (least := _catch_up.run(self.rings.arrays, self.arrays)) == _NO_ROOM:
             self._double_spans()
         self.least = least
         self.version = version
 
     def _double_spans(self) -> None:
-        """With the spans twice in a row, each number finds its own before and after the growth."""
-        old = self.arrays.spans
-        rings, size = old.shape
-        spans = zeros((rings, 2 * size), SPAN)
-        spans[:, :size] = old
-        spans[:, size:] = old
-        self.arrays = self.arrays.replaced(spans=spans)
+        old = self.arrays
+        spans = zeros((2 * len(old.spans),), SPAN)
+        spans[: old.spans_taken[0]] = old.spans[: old.spans_taken[0]]
+        new = old.replaced(spans=spans)
+        if self.arrays is old:  # Otherwise a signal handler has drawn meanwhile, and has done this itself.
+            self.arrays = new
+
+    def zeros_by_row(self, shape: tuple[int, ...], dtype: type) -> np.ndarray:
+        """An array with something for each row of these rings. Its memory follows the rows held, not the capacity."""
+        array = sparse_zeros(shape, dtype)
+        self._in_small_pages = [own for own in self._in_small_pages if own() is not None] + [weakref.ref(array)]
+        self._next_look_at_pages = 0
+        return array
+
+    def _look_at_pages(self) -> None:
+        """Once the rings are well filled, huge pages waste little."""
+        self._next_look_at_pages = self.rings.version[0] + _COMMITS_BETWEEN_LOOKS
+        by_ring = self.arrays.by_ring
+        cursors = self.rings.cursors[by_ring["lane"], by_ring["agent"]]
+        if (cursors["head"] - cursors["tail"]).mean() >= self.rings.schema.ring_size / 8:
+            for reference in self._in_small_pages:
+                if (array := reference()) is not None:
+                    use_huge_pages(array)
+            self._in_small_pages = []
 
     def require_steps(self) -> None:
         """Refresh, and raise `NotEnoughData` if a pool is empty."""
@@ -130,7 +161,7 @@ class DrawableSteps:
         """A pick of each span's first step, and the span's length: by agent, then lane, oldest first."""
         by_ring = self.arrays.by_ring
         ring, number = ranges(by_ring["first_span"], by_ring["end_span"])
-        spans = self.arrays.spans[ring, number % self.arrays.spans.shape[1]]
+        spans = self.arrays.spans[by_ring["span_base"][ring] + (number & by_ring["span_mask"][ring])]
         firsts = np.empty(len(spans), PICK)
         firsts["agent"] = by_ring["agent"][ring]
         firsts["lane"] = by_ring["lane"][ring]
@@ -161,8 +192,10 @@ class DrawableSteps:
     def pool_of(self, index: np.ndarray) -> np.ndarray:
         """The pool that each index would belong to, drawable or not. It is -1 where there is none."""
         own = self.arrays
-        pools = own.first_ring[agent_of(index, len(own.first_ring), own.lanes)] // own.rings_per_pool
-        return np.where(index < 0, -1, pools)
+        count = count_of(index, own.agents, own.lanes)
+        place = index - encode_index(0, 0, count, own.agents, own.lanes) - own.lowest_index
+        is_own = (index >= 0) & (place >= 0) & (place < len(own.ring_of))
+        return np.where(is_own, own.ring_of.take(place, mode="clip") // own.rings_per_pool, -1)
 
 
 def ranges(starts: np.ndarray, stops: np.ndarray) -> tuple[Any, Any]:
@@ -212,7 +245,7 @@ def _catch_up(rings: RingArrays, drawable: DrawableArrays) -> int:
         for member in range(teams.shape[1]):
             agent = teams[team, member]
             count = oldest
-            while count < min(high, cursor.tail + drawable.lookback[agent]):
+            while count < min(high, cursor.tail + drawable.lookback[team, member]):
                 header = header_of(rings, lane, agent, count)
                 if not header.is_step or header.age <= count - cursor.tail:
                     break
@@ -243,7 +276,7 @@ def _catch_up(rings: RingArrays, drawable: DrawableArrays) -> int:
             opens = opens_episode(rings, drawable, team, lane, count)
             last = span_of(drawable, ring, own.end_span - 1)
             if opens or own.first_span == own.end_span or last.stop != count:
-                if own.end_span - own.first_span == drawable.spans.shape[1]:
+                if own.end_span - own.first_span > own.span_mask and not widen_spans(drawable, ring):
                     own.high = count
                     return _NO_ROOM
                 last = span_of(drawable, ring, own.end_span)
@@ -256,6 +289,7 @@ def _catch_up(rings: RingArrays, drawable: DrawableArrays) -> int:
             own.steps += 1
         own.high = high
 
+        first = span_of(drawable, ring, own.first_span)
         own.rows_up_to = high - low
         own.steps_up_to = own.steps - first.before if own.first_span < own.end_span else 0
         if ring % drawable.rings_per_pool:

@@ -12,9 +12,11 @@ from marl_replay.sampling.hindsight import Relabeller, Relabelling
 from marl_replay.sampling.options import Options
 from marl_replay.sampling.picks import Picks
 from marl_replay.sampling.randomness import RandomStream
+from marl_replay.sampling.spans import ring_of
 
 _NO_GOALS = np.empty((0, 0), np.int64)
 _MOST_PLANS = 256
+_FEW_PICKS = 1 << 18
 
 
 class Fetcher:
@@ -33,10 +35,19 @@ class Fetcher:
         self._relabeller = hindsight and Relabeller(drawable, random, hindsight, options["gamma"])
         self._stops_teams = layout.joint and layout.n_step > 1
         self._copies_only = not (self._stops_teams or hindsight or is_listed)
+        self.few_cells = _FEW_PICKS // drawable.pools
         self._schema = self._rings.schema
         self._outputs: dict[Request, BatchOutputs] = {}
         self._plans: dict[tuple[object, ...], GatherPlan] = {}
         self._plan((1,), True, False, False)  # Agents that cannot be pooled are refused now.
+
+    def check_size(self, *shape: int) -> None:
+        """Raise a `MemoryError` for a batch of `B` or `B, time` that is too large. It takes the store's lock.
+
+        A plan does that too, but only after the picks are made. Those of `few_cells` take little memory.
+        """
+        with self._rings.lock:
+            self._plan(shape, True, False, False)
 
     def steps(self, picks: Picks, weights: np.ndarray | None, relabel: bool = True) -> Batch:
         if self._copies_only and weights is None:
@@ -47,7 +58,10 @@ class Fetcher:
         self, picks: Picks, weights: np.ndarray | None, burn_in: int, length: int | None, relabel: bool = True
     ) -> Batch:
         """Without a `length`, they go on to their episodes' ends."""
-        cells, time = windows.sequence_cells(self._drawable, picks, burn_in, length)
+        time = burn_in + (length or windows.longest_rest.run(self._drawable.arrays, picks))
+        if picks.shape[1] * time > self.few_cells:
+            self.check_size(picks.shape[1], time)
+        cells = windows.sequence_cells(self._drawable, picks, burn_in, time)
         return self._gather(picks, cells, (picks.shape[1], time), weights, relabel)
 
     def latest(self, lane: int | None) -> Batch:
@@ -81,7 +95,7 @@ class Fetcher:
         if weights is not None:
             fields["weight"][...] = weights
         if "agent_index" in fields:
-            fields["agent_index"][:] = drawable.first_ring[picks["agent"][0]] // drawable.lanes
+            fields["agent_index"][:] = ring_of(drawable, picks["agent"][0], 0) // drawable.lanes
         if "team_first" in fields:
             windows.mark_episode_starts.run(self._rings.arrays, drawable, cells, fields["team_first"].ravel())
         if relabelling and self._relabeller:

@@ -11,7 +11,7 @@ from marl_replay.kernels import ArrayOf, Bound, Integers, helper, kernel, prefet
 from marl_replay.rings import ROW, RingArrays, header_address, header_of
 from marl_replay.sampling.picks import Picks
 from marl_replay.sampling.randomness import RandomState, below, uniform
-from marl_replay.sampling.spans import DrawableArrays, find_span, span_of
+from marl_replay.sampling.spans import DrawableArrays, find_span, ring_of, span_of
 from marl_replay.schema import OBSERVED, Tree, to_numpy
 
 GoalFunction: TypeAlias = Callable[[Any, Any, Any], Any]
@@ -105,7 +105,7 @@ def _goals_of_life(rings: RingArrays, lives: DrawableArrays, lane: int, agent: i
     if not header.is_step:
         return count, count
     cursor = rings.cursors[lane, agent]
-    ring = lives.first_ring[agent] + lane
+    ring = ring_of(lives, agent, lane)
     span = span_of(lives, ring, find_span(lives, ring, lives.spans.start, count))
     return max(count - header.age + 1, cursor.tail, cursor.floor), span.stop
 

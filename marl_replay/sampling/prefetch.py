@@ -1,12 +1,14 @@
 """Sampling ahead on a background thread."""
 
+import os
 import queue
 import threading
 import weakref
 from collections.abc import Callable
 from typing import Any, Self
 
-from marl_replay.batch import Batch
+from marl_replay.batch import Batch, Handover
+from marl_replay.common import whole_number
 
 
 class Prefetcher:
@@ -16,14 +18,18 @@ class Prefetcher:
     stops on `close()`, at the end of a `with` block, or when the iterator is dropped.
     """
 
-    def __init__(self, draw: Callable[[], Batch], depth: int) -> None:
+    def __init__(self, draw: Callable[[], Batch], depth: int, device: Any, blocks_draw: Callable[[], bool]) -> None:
+        """`blocks_draw` tells whether the calling thread holds a lock that `draw` needs, as a signal handler may."""
         self._ready: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._orders: queue.SimpleQueue[bool] = queue.SimpleQueue()
-        for _ in range(depth):
+        for _ in range(whole_number("depth", depth, 1)):
             self._orders.put(True)
+        self._handover = Handover(device)
+        self._blocks_draw = blocks_draw
+        self._process = os.getpid()
         stopped = threading.Event()
         # The thread holds no reference to the iterator, so that dropping the iterator can stop it.
-        arguments = (draw, self._orders, self._ready, stopped)
+        arguments = (draw, self._handover, self._orders, self._ready, stopped)
         thread = threading.Thread(target=_work, args=arguments, name="marl-replay-prefetch", daemon=True)
         self._finalizer = weakref.finalize(self, _stop, self._orders, stopped)
         self._thread = thread
@@ -33,16 +39,22 @@ class Prefetcher:
         return self
 
     def __next__(self) -> Batch:
+        if self._process != os.getpid():
+            raise RuntimeError("A forked process has no thread behind its parent's prefetch. Call prefetch there.")
+        if self._blocks_draw() and self._ready.empty():
+            raise RuntimeError("A signal handler or a callback cannot wait for a batch in the middle of another call.")
         item = self._ready.get() if self._finalizer.alive else None
-        if isinstance(item, Batch):
+        if isinstance(item, tuple):
             self._orders.put(True)
-            return item
+            self._handover.receive(*item)
+            return item[0]
         self.close()
         raise item or StopIteration
 
     def close(self) -> None:
         self._finalizer()
-        self._thread.join()
+        if not self._blocks_draw():
+            self._thread.join()
 
     def __enter__(self) -> Self:
         return self
@@ -51,10 +63,12 @@ class Prefetcher:
         self.close()
 
 
-def _work(draw: Callable[[], Batch], orders: Any, ready: Any, stopped: threading.Event) -> None:
+def _work(draw: Callable[[], Batch], handover: Handover, orders: Any, ready: Any, stopped: threading.Event) -> None:
     try:
+        handover.start_thread()
         while orders.get() and not stopped.is_set():
-            ready.put(draw())
+            batch = draw()
+            ready.put((batch, handover.send(batch)))
     except BaseException as error:
         ready.put(error)
     ready.put(None)

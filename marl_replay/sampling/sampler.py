@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
@@ -42,6 +43,8 @@ from marl_replay.schema import Tree
 from marl_replay.store import Store
 
 _STATE_VERSION = 1
+DAMAGED_STATE = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError)
+"""What reading a state that is not ours may raise."""
 
 
 class Sampler:
@@ -78,8 +81,7 @@ class Sampler:
             raise ValueError(f"Name each agent once, not {names_in_words(agents)}.")
         check_against_store(options, rings.schema, agents)
 
-        lookback = np.zeros(len(rings.schema.agents), np.int64)
-        lookback[self._numbers] = [lookback_of(options, agent) for agent in agents]
+        lookback = [lookback_of(options, agent) for agent in agents]
         teams = [self._numbers] if self._joint else [[number] for number in self._numbers]
         pools = len(teams) if self._agent_axis else 1
         n_step = min(options["n_step"], rings.schema.ring_size)
@@ -164,16 +166,23 @@ class Sampler:
 
         Raises:
             NotEnoughData: no step can be drawn yet.
+            MemoryError: the batch would be larger than the memory that this process may use.
 
         Example:
             >>> batch = mr.JointSampler(store, history=2).sample(32)
             >>> batch.obs.shape, batch.reward.shape
             ((2, 32, 2), (2, 32))
         """
-        if type(batch_size) is not int or batch_size < 1:
-            batch_size = whole_number("batch_size", batch_size, 1)
+        if type(batch_size) is not int or not 0 < batch_size <= self._fetcher.few_cells:
+            batch_size = self._checked_size(batch_size)
         batch = self._selection.draw(batch_size, self._fetcher.steps)
         return batch if self._options["transform"] is None else transformed(batch, self._options["transform"])
+
+    def _checked_size(self, batch_size: int, *time: int) -> int:
+        batch_size = whole_number("batch_size", batch_size, 1)
+        if math.prod(time, start=batch_size) > self._fetcher.few_cells:
+            self._fetcher.check_size(batch_size, *time)
+        return batch_size
 
     def sample_sequences(self, batch_size: int, length: int, *, burn_in: int = 0) -> Batch:
         """Draw steps as `sample` does, each with its neighbours in the same life (joint: episode).
@@ -181,9 +190,9 @@ class Sampler:
         The time axis has `burn_in + length` positions, and the drawn step stands at `burn_in`. `valid` marks
         the real steps; the rest are zeros, with masks all true.
         """
-        batch_size = whole_number("batch_size", batch_size, 1)
         length = whole_number("length", length, 1)
         burn_in = whole_number("burn_in", burn_in, 0)
+        batch_size = self._checked_size(batch_size, burn_in + length)
 
         def fetch(picks: Picks, weights: np.ndarray | None) -> Batch:
             return self._fetcher.sequences(picks, weights, burn_in, length)
@@ -192,7 +201,7 @@ class Sampler:
 
     def sample_episodes(self, batch_size: int) -> Batch:
         """Draw lives (joint: episodes) that have ended and are wholly held, padded to the longest drawn."""
-        batch_size = whole_number("batch_size", batch_size, 1)
+        batch_size = self._checked_size(batch_size, 1)
         with self._rings.lock:
             picks = draw_episodes(self._drawable, self._random, batch_size)
             batch = self._fetcher.sequences(picks, None, burn_in=0, length=None)
@@ -211,8 +220,8 @@ class Sampler:
 
     def prefetch(self, batch_size: int, depth: int = 2) -> Prefetcher:
         """An endless iterator of `sample(batch_size)`, drawn up to `depth` ahead on a background thread."""
-        draw = functools.partial(self.sample, whole_number("batch_size", batch_size, 1))
-        return Prefetcher(draw, whole_number("depth", depth, 1))
+        draw = functools.partial(self.sample, self._checked_size(batch_size))
+        return Prefetcher(draw, depth, self._options["device"], self._rings.backend.is_locked_here)
 
     # Steps by their index
 
@@ -354,11 +363,12 @@ class Sampler:
                     raise ValueError("it is from a newer release")
                 if list(state["sampler"]) != self._identity():
                     raise ValueError("it is of another sampler class, or other agents, lanes or priority")
-                if (np.array(state["rows_written"]) > self._rows_written()).any():
+                written = self._rows_written()
+                if (np.array(state["rows_written"], np.int64).reshape(written.shape) > written).any():
                     raise ValueError("it is ahead of the store; load the store that was saved with it")
                 random = int(np.uint64(int(state["random"], 16)))
                 self._selection.load_state(state)
-            except (ValueError, KeyError, TypeError, OverflowError) as error:
+            except DAMAGED_STATE as error:
                 raise ValueError(f"This state cannot be loaded: {error}. The sampler is unchanged.") from None
             self._random.restart(random)
 
@@ -379,10 +389,13 @@ class SamplerParts(NamedTuple):
     drawable: DrawableSteps
     selection: Selection
     random: RandomStream
+    fetcher: Fetcher
 
 
 def parts_of(sampler: Sampler) -> SamplerParts:
-    return SamplerParts(sampler._options, sampler._layout, sampler._drawable, sampler._selection, sampler._random)
+    return SamplerParts(
+        sampler._options, sampler._layout, sampler._drawable, sampler._selection, sampler._random, sampler._fetcher
+    )
 
 
 def _rebuild(

@@ -29,6 +29,7 @@ class _OnePoolSampler(Sampler):
         """Every drawable step once: by agent, then lane, oldest first. Never relabelled or weighted."""
         with self._rings.lock:
             self._drawable.require_steps()
+            self._checked_size(self._drawable.least)
             batch = self._fetcher.steps(self._drawable.every_step(), None, relabel=False)
         return transformed(batch, self._options["transform"])
 

@@ -5,7 +5,7 @@ if the row is a drawable step, and a *span* for each unbroken run of such steps.
 episode is one span, or more if none of its agents acts for a while.
 """
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from marl_replay.kernels import (
     helper,
     load_u8,
     prefetch,
+    shared_helper,
     signed,
     unsigned,
 )
@@ -33,6 +34,8 @@ RING_STEPS = np.dtype(
         ("high", np.int64),
         ("first_span", np.int64),  # They lie in the spans with first_span <= number < end_span.
         ("end_span", np.int64),
+        ("span_base", np.int64),  # A span is at span_base + (number & span_mask), so the numbers wrap around.
+        ("span_mask", np.int64),
         ("steps", np.int64),  # All steps ever seen.
         ("episodes", np.int64),  # All episodes ever seen.
         # Sums over the pool's rings, up to and with this one.
@@ -57,12 +60,15 @@ SPAN = np.dtype(
 
 class DrawableArrays(Bound):
     by_ring: Annotated[Records, ArrayOf(RING_STEPS)]  # By team, then lane. Each pool has as many as the others.
-    spans: Annotated[Records, ArrayOf(SPAN, 2)]  # [rings, a power of two]. The numbers wrap around.
+    spans: Annotated[Records, ArrayOf(SPAN)]  # Each ring has a stretch of its own, of a power of two.
+    spans_taken: Integers  # [1]: where the stretches end.
     bits: Annotated[np.ndarray, ArrayOf(np.uint8, 2)]  # [rings, a power of two]. The counts wrap around.
     teams: Annotated[np.ndarray, ArrayOf(np.int64, 2)]  # [teams, members]
-    first_ring: Integers  # By agent: the ring in lane 0 of the team whose first it is, or -1.
-    ring_of: Integers  # By the index of a row with the count 0: its ring, or -1.
-    lookback: Integers  # By agent: how many rows before a step its fields reach.
+    lookback: Annotated[np.ndarray, ArrayOf(np.int64, 2)]  # Likewise: how many rows before a step its fields reach.
+    # By the index of a row with the count 0, from `lowest_index` on: the ring that its agent is the first of, or -1.
+    ring_of: Integers
+    lowest_index: int
+    agents: int  # Of the store.
     lanes: int
     rings_per_pool: int
     joint: bool
@@ -72,11 +78,17 @@ class DrawableArrays(Bound):
 @helper
 def ring_and_count(drawable: DrawableArrays, index: int) -> tuple[int, int]:
     """For any integer. The ring is -1 if the index is negative, or of an agent that has none."""
-    agents = unsigned(len(drawable.first_ring))
+    agents = unsigned(drawable.agents)
     lanes = unsigned(drawable.lanes)
     count = count_of(unsigned(index), agents, lanes)
-    ring = drawable.ring_of[unsigned(index) - encode_index(unsigned(0), unsigned(0), count, agents, lanes)]
-    return ring if index >= 0 else -1, signed(count)
+    place = unsigned(index - drawable.lowest_index) - encode_index(unsigned(0), unsigned(0), count, agents, lanes)
+    return drawable.ring_of[place] if index >= 0 and place < unsigned(len(drawable.ring_of)) else -1, signed(count)
+
+
+@shared_helper
+def ring_of(drawable: DrawableArrays, agent: Any, lane: Any) -> Any:
+    """The ring of the team whose first agent this is."""
+    return drawable.ring_of[encode_index(agent, lane, 0, drawable.agents, drawable.lanes) - drawable.lowest_index]
 
 
 @helper
@@ -100,24 +112,44 @@ def is_drawable(drawable: DrawableArrays, ring: int, count: int) -> bool:
 
 
 @helper
+def _place_of_span(drawable: DrawableArrays, ring: int, number: int) -> int:
+    own = drawable.by_ring[ring]
+    return unsigned(own.span_base + (number & own.span_mask))
+
+
+@helper
 def span_of(drawable: DrawableArrays, ring: int, number: int) -> Record:
-    return drawable.spans[ring, number & (drawable.spans.shape[1] - 1)]
+    return drawable.spans[_place_of_span(drawable, ring, number)]
 
 
 @helper
 def prefetch_span(drawable: DrawableArrays, ring: int, number: int) -> None:
-    spans = drawable.spans
-    prefetch(address_of(spans) + ring * spans.strides[0] + (number & (spans.shape[1] - 1)) * spans.strides[1])
+    prefetch(address_of(drawable.spans) + signed(_place_of_span(drawable, ring, number)) * drawable.spans.strides[0])
+
+
+@helper
+def widen_spans(drawable: DrawableArrays, ring: int) -> bool:
+    """Move a ring's spans to a new stretch of twice the size. Returns False if there is no room for one."""
+    own = drawable.by_ring[ring]
+    base = drawable.spans_taken[0]
+    mask = 2 * own.span_mask + 1
+    if base + mask >= len(drawable.spans):
+        return False
+    for number in range(own.first_span, own.end_span):
+        drawable.spans[base + (number & mask)] = span_of(drawable, ring, number)
+    drawable.spans_taken[0] = base + mask + 1
+    own.span_base = base
+    own.span_mask = mask
+    return True
 
 
 @helper
 def guess_span(drawable: DrawableArrays, ring: int, keys: np.ndarray, value: int) -> int:
     """What `find_span` would answer if all spans were equally long."""
-    wrap = keys.shape[1] - 1
     first = drawable.by_ring[ring].first_span
     last = drawable.by_ring[ring].end_span - 1
-    least = keys[ring, first & wrap]
-    most = keys[ring, last & wrap]
+    least = keys[_place_of_span(drawable, ring, first)]
+    most = keys[_place_of_span(drawable, ring, last)]
     if not least <= value < most:
         return last
     return first + int((value - least) / (most - least) * (last - first))
@@ -129,23 +161,24 @@ def spans_to_search(drawable: DrawableArrays, ring: int, keys: np.ndarray, value
 
     A good guess spares most of the cache misses.
     """
-    wrap = keys.shape[1] - 1
     first = drawable.by_ring[ring].first_span
     end = drawable.by_ring[ring].end_span
     low = max(guess - 1, first)
     high = min(guess + 2, end - 1)
-    if (keys[ring, low & wrap] <= value) & (value < keys[ring, high & wrap]):
+    if (keys[_place_of_span(drawable, ring, low)] <= value) & (value < keys[_place_of_span(drawable, ring, high)]):
         return low, high - low
-    if value >= keys[ring, (end - 1) & wrap]:
+    if value >= keys[_place_of_span(drawable, ring, end - 1)]:
         return end - 1, 1
     return first, end - first
 
 
 @helper
-def halve_spans(ring: int, keys: np.ndarray, value: int, number: int, size: int) -> tuple[int, int]:
+def halve_spans(
+    drawable: DrawableArrays, ring: int, keys: np.ndarray, value: int, number: int, size: int
+) -> tuple[int, int]:
     """Of the `size` spans from `number` on, the half in which the answer of `find_span` is."""
     half = size >> 1
-    return number + half * (keys[ring, (number + half) & keys.shape[1] - 1] <= value), size - half
+    return number + half * (keys[_place_of_span(drawable, ring, number + half)] <= value), size - half
 
 
 @helper
@@ -153,7 +186,7 @@ def find_span(drawable: DrawableArrays, ring: int, keys: np.ndarray, value: int)
     """The number of the ring's last span whose key is at most `value`. `keys` is one field of the spans."""
     number, size = spans_to_search(drawable, ring, keys, value, guess_span(drawable, ring, keys, value))
     while size > 1:
-        number, size = halve_spans(ring, keys, value, number, size)
+        number, size = halve_spans(drawable, ring, keys, value, number, size)
     return number
 
 

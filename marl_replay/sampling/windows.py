@@ -12,21 +12,17 @@ from marl_replay.kernels import ArrayOf, helper, kernel, prefetch, signed
 from marl_replay.rings import RingArrays, header_address, header_of
 from marl_replay.sampling.drawable import DrawableSteps
 from marl_replay.sampling.picks import PICK, Picks
-from marl_replay.sampling.spans import DrawableArrays, bit_of, find_span, opens_episode, span_of
+from marl_replay.sampling.spans import DrawableArrays, bit_of, find_span, opens_episode, ring_of, span_of
 from marl_replay.schema import OBSERVED
 
 _Flags: TypeAlias = Annotated[np.ndarray, ArrayOf(bool)]
 
 
-def sequence_cells(drawable: DrawableSteps, picks: Picks, burn_in: int, length: int | None) -> tuple[Picks, int]:
-    """Each pick among its neighbours, at position `burn_in`: `[pools, B * time]`, and `time`.
-
-    Without a `length`, they reach to the end of the longest episode.
-    """
-    time = burn_in + (length or _longest_rest.run(drawable.arrays, picks))
+def sequence_cells(drawable: DrawableSteps, picks: Picks, burn_in: int, time: int) -> Picks:
+    """Each pick among its neighbours, at position `burn_in`: `[pools, B * time]`."""
     cells = np.empty((len(picks), picks.shape[1] * time), PICK)
     _unroll.run(drawable.arrays, picks, burn_in, time, cells)
-    return cells, time
+    return cells
 
 
 @helper
@@ -43,12 +39,12 @@ def _episode_bounds(drawable: DrawableArrays, ring: int, count: int) -> tuple[in
 
 
 @kernel
-def _longest_rest(drawable: DrawableArrays, picks: Picks) -> int:
+def longest_rest(drawable: DrawableArrays, picks: Picks) -> int:
     """The most rows from a pick to the end of its episode."""
     longest = 0
     for pool in range(len(picks)):
         for pick in picks[pool]:
-            _, stop = _episode_bounds(drawable, drawable.first_ring[pick.agent] + pick.lane, pick.count)
+            _, stop = _episode_bounds(drawable, ring_of(drawable, pick.agent, pick.lane), pick.count)
             longest = max(longest, stop - pick.count)
     return longest
 
@@ -58,7 +54,7 @@ def _unroll(drawable: DrawableArrays, picks: Picks, burn_in: int, time: int, cel
     for pool in range(len(picks)):
         for i in range(picks.shape[1]):
             pick = picks[pool, i]
-            ring = drawable.first_ring[pick.agent] + pick.lane
+            ring = ring_of(drawable, pick.agent, pick.lane)
             start, stop = _episode_bounds(drawable, ring, pick.count)
             count = pick.count - burn_in
             own = cells[pool, i * time : (i + 1) * time]
@@ -119,11 +115,12 @@ def _pick_newest(rings: RingArrays, drawable: DrawableArrays, first_lane: int, p
             pick.lane = first_lane + i
             pick.count = -1
             pick.limit = 0
-            for agent in drawable.teams[team]:
+            for member in range(drawable.teams.shape[1]):
+                agent = drawable.teams[team, member]
                 cursor = rings.cursors[pick.lane, agent]
                 if cursor.alive:
                     pick.count = cursor.head - 1
                     age = header_of(rings, pick.lane, agent, pick.count).age
-                    if pick.count - min(age, drawable.lookback[agent]) < cursor.tail:
+                    if pick.count - min(age, drawable.lookback[team, member]) < cursor.tail:
                         return agent
     return -1

@@ -1,8 +1,29 @@
 """From spaces to leaves to tables, and what an environment declares."""
 
-from marl_replay.schema.checking import LABELS, as_mask, check_action, convert, copied, refusal, scalar
-from marl_replay.schema.environments import ONLY_AGENT, Description, Kind, describe, kind_of, layers, store_arguments
-from marl_replay.schema.masks import mask_space, masks_from_examples
+from marl_replay.schema.checking import (
+    LABELS,
+    as_flag,
+    as_reward,
+    by_agent,
+    check_action,
+    convert,
+    copied,
+    flags_by_agent,
+    refusal,
+    scalar,
+)
+from marl_replay.schema.declared import MOST_NESTING, standard_space
+from marl_replay.schema.environments import (
+    ONLY_AGENT,
+    Description,
+    Kind,
+    describe,
+    has_parts_for_agents,
+    kind_of,
+    layers,
+    store_arguments,
+)
+from marl_replay.schema.masks import FREE, MaskSpec, mask_space, split_mask
 from marl_replay.schema.schema import Schema, make_schema, ring_size_for
 from marl_replay.schema.spaces import MASK, Agent, DoesNotFit, Leaf, SpaceSpec, array_space
 from marl_replay.schema.tables import (
@@ -24,11 +45,13 @@ from marl_replay.schema.trees import Tree, leaves_of, map_tree, to_numpy
 __all__ = [
     "ACTED_BEFORE",
     "EPISODE_NUMBER",
+    "FREE",
     "HEADER",
     "LABELS",
     "LARGE",
     "MASK",
     "MAX_AGE",
+    "MOST_NESTING",
     "OBSERVED",
     "ONLY_AGENT",
     "SHARED",
@@ -40,27 +63,33 @@ __all__ = [
     "DoesNotFit",
     "Kind",
     "Leaf",
+    "MaskSpec",
     "Schema",
     "SpaceSpec",
     "Table",
     "Tree",
     "array_space",
-    "as_mask",
+    "as_flag",
+    "as_reward",
+    "by_agent",
     "check_action",
     "convert",
     "copied",
     "describe",
+    "flags_by_agent",
+    "has_parts_for_agents",
     "kind_of",
     "layers",
     "leaves_of",
     "make_schema",
     "map_tree",
     "mask_space",
-    "masks_from_examples",
     "partition",
     "refusal",
     "ring_size_for",
     "scalar",
+    "split_mask",
+    "standard_space",
     "store_arguments",
     "to_numpy",
 ]

@@ -1,16 +1,19 @@
 """Checks of the values that are to be stored, with errors that name the agent and the field."""
 
+import math
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 
 from marl_replay.common import names_in_words
 from marl_replay.schema.spaces import MASK, Agent, DoesNotFit, SpaceSpec, array_space
-from marl_replay.schema.trees import Tree, map_tree, to_numpy
+from marl_replay.schema.trees import Tree
 
 LABELS = {"obs": "observation", "action": "action", "extras": "extras", "mask": MASK, "state": "state"}
 """What messages call each kind of field."""
 
+_EVERYONE = "__all__"
 _SCALARS: dict[type, SpaceSpec] = {
     float: SpaceSpec(array_space((), np.float64)),
     bool: SpaceSpec(array_space((), bool)),
@@ -38,7 +41,16 @@ def copied(spec: SpaceSpec, value: Tree, label: str, who: tuple[Agent, ...], lea
 
 def scalar(kind: type, value: Any, label: str, who: tuple[Agent, ...], lead: tuple[int, ...] = ()) -> np.ndarray:
     """Rewards (`kind` is float) or flags (bool), as an array of shape `lead`."""
-    return convert(_SCALARS[kind], value, label, who, lead)[0]
+    try:
+        return convert(_SCALARS[kind], value, label, who, lead)[0]
+    except ValueError:
+        shape = (len(value),) if isinstance(value, list | tuple) and not lead else tuple(getattr(value, "shape", ()))
+        if kind is not float or shape[: len(lead)] != lead or math.prod(shape[len(lead) :]) < 2:
+            raise
+    raise refusal(
+        f"{label} of {names_in_words(who)} has shape {shape}, but a reward is one number. Give one, such as a weighted "
+        'sum. To keep the vector, declare extras={"rewards": Box(...)}, and put it into the infos under that name'
+    )
 
 
 def check_action(spec: SpaceSpec, arrays: list[np.ndarray], agent: Agent) -> None:
@@ -53,9 +65,25 @@ def check_action(spec: SpaceSpec, arrays: list[np.ndarray], agent: Agent) -> Non
             raise refusal(f"action of {agent!r}{leaf.where} holds {array[~fits].flat[0]}, which is {why}")
 
 
-def as_mask(value: Any, spec: SpaceSpec) -> Tree:
-    """Any nonzero entry of a mask marks a legal action."""
-    try:
-        return to_numpy(value) != 0 if spec.is_leaf else map_tree(lambda part: to_numpy(part) != 0, value)
-    except (ValueError, TypeError):
-        return value  # `convert` says what is wrong with it.
+def as_reward(value: Any, agent: Agent) -> float:
+    return value if type(value) is float else float(scalar(float, value, "reward", (agent,)))
+
+
+def as_flag(value: object, label: str, agent: Agent) -> bool:
+    """A missing flag, None, is false."""
+    is_plain = value is None or isinstance(value, bool | np.bool_)
+    return bool(value if is_plain else scalar(bool, value, label, (agent,)))
+
+
+def by_agent(label: str, values: Any) -> Mapping[Any, Any]:
+    if not isinstance(values, dict | Mapping):
+        raise refusal(f"{label} must be a dict by agent, but is a {type(values).__name__}")
+    return values
+
+
+def flags_by_agent(label: str, flags: Any, agents: Collection[Agent]) -> Mapping[Any, Any]:
+    """Terminations or truncations without the key "__all__", which flags each of `agents`."""
+    if _EVERYONE not in by_agent(label, flags) or _EVERYONE in agents:
+        return flags
+    own = {agent: flag for agent, flag in flags.items() if agent != _EVERYONE}
+    return own | dict.fromkeys(agents, True) if as_flag(flags[_EVERYONE], label, _EVERYONE) else own

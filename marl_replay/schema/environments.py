@@ -10,6 +10,7 @@ import pettingzoo
 from gymnasium import spaces
 
 from marl_replay.common import names_in_words
+from marl_replay.schema.declared import standard_spaces
 from marl_replay.schema.spaces import Agent, array_space
 from marl_replay.schema.trees import to_numpy
 
@@ -22,6 +23,9 @@ class Kind(enum.Enum):
     SINGLE = enum.auto()
     GYMNASIUM_VECTOR = enum.auto()
     SUPERSUIT_VECTOR = enum.auto()
+    # A Gymnasium environment, or a vector of them, whose Tuple spaces have a part for each of the named agents.
+    TUPLE = enum.auto()
+    TUPLE_VECTOR = enum.auto()
 
 
 @dataclass(frozen=True)
@@ -73,17 +77,41 @@ def describe(env: Any, agents: Iterable[Agent] | None) -> Description:
         if names and possible is not None and (unknown := set(names) - set(possible)):
             raise ValueError(f"agents names {names_in_words(unknown)}; possible are {names_in_words(possible)}.")
         names = names or list(possible or ())
-        return Description(kind, {a: env.observation_space(a) for a in names}, {a: env.action_space(a) for a in names})
+        return _description(kind, names, map(env.observation_space, names), map(env.action_space, names), 1)
     if kind is Kind.SUPERSUIT_VECTOR:
         names = _agents_of_one_copy(env, names)
-    elif names and len(names) > 1:
-        raise ValueError(f"A Gymnasium environment has one agent, but agents names {len(names)}.")
     names = names or [ONLY_AGENT]
     prefix = "single_" if kind is Kind.GYMNASIUM_VECTOR else ""
     observation = getattr(env, f"{prefix}observation_space")
     action = getattr(env, f"{prefix}action_space")
-    copies = 1 if kind is Kind.SINGLE else env.num_envs // len(names)
-    return Description(kind, dict.fromkeys(names, observation), dict.fromkeys(names, action), copies)
+    copies = 1 if kind is Kind.SINGLE else env.num_envs
+    if kind is Kind.SUPERSUIT_VECTOR or len(names) == 1:
+        return _description(kind, names, [observation] * len(names), [action] * len(names), copies // len(names))
+    if not has_parts_for_agents(observation, action) or len(action.spaces) != len(names):
+        raise ValueError(
+            f"agents has {len(names)} names, but a Gymnasium environment has one agent, unless its observation and "
+            "action spaces are Tuples with a part for each name."
+        )
+    kind = Kind.TUPLE if kind is Kind.SINGLE else Kind.TUPLE_VECTOR
+    return _description(kind, names, observation.spaces, action.spaces, copies)
+
+
+def has_parts_for_agents(observation_space: Any, action_space: Any) -> bool:
+    """Whether both are Tuple spaces of one length, with several parts."""
+    parts = [getattr(space, "spaces", None) for space in (observation_space, action_space)]
+    lengths = {len(own) if isinstance(own, tuple | list) else 0 for own in parts}
+    return len(lengths) == 1 and min(lengths) > 1
+
+
+def _description(
+    kind: Kind, names: list[Agent], observation_spaces: Iterable[Any], action_spaces: Iterable[Any], copies: int
+) -> Description:
+    return Description(
+        kind,
+        standard_spaces(dict(zip(names, observation_spaces, strict=True)), "The observation space of"),
+        standard_spaces(dict(zip(names, action_spaces, strict=True)), "The action space of"),
+        copies,
+    )
 
 
 def _agents_of_one_copy(env: Any, names: list[Agent] | None) -> list[Agent]:

@@ -1,6 +1,7 @@
 """All that is fixed when a store is made."""
 
 import dataclasses
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,8 +9,12 @@ import numpy as np
 from gymnasium import spaces
 
 from marl_replay.common import names_in_words, whole_number
-from marl_replay.schema.spaces import MASK, Agent, SpaceSpec, array_space
+from marl_replay.schema.checking import refusal
+from marl_replay.schema.declared import standard_space, standard_spaces
+from marl_replay.schema.masks import MaskSpec, mask_space
+from marl_replay.schema.spaces import MASK, Agent, DoesNotFit, SpaceSpec, array_space
 from marl_replay.schema.tables import EPISODE_NUMBER, SHARED, WITH_OBSERVATION, Column, TablePlanner, partition
+from marl_replay.schema.trees import Tree
 
 
 @dataclasses.dataclass(eq=False)
@@ -44,7 +49,7 @@ class Schema:
         self.specs: dict[str, list[Any]] = {
             "obs": self._specs_by_agent(self.observation_spaces, "The observation space"),
             "action": self._specs_by_agent(self.action_spaces, "The action space"),
-            "mask": self._specs_by_agent(self.info_masks, "The action mask"),
+            "mask": self._mask_specs(),
             "extras": self._spec_of_all(extras, "extras"),
             "state": self._spec_of_all(self.state_space, "state"),
             "episode": self._spec_of_all(array_space((), np.int32) if self.turn_based else None, "episode"),
@@ -71,6 +76,10 @@ class Schema:
             if id(space) not in known:
                 known[id(space)] = SpaceSpec(space, f"{label} of {agent!r}")
         return [known[id(by_agent[agent])] if agent in by_agent else None for agent in self.agents]
+
+    def _mask_specs(self) -> list[MaskSpec | None]:
+        specs = {agent: MaskSpec(space, self.action_spaces[agent]) for agent, space in self.info_masks.items()}
+        return [specs.get(agent) for agent in self.agents]
 
     def _spec_of_all(self, space: spaces.Space | None, label: str) -> list[SpaceSpec | None]:
         return [None if space is None else SpaceSpec(space, label)] * len(self.agents)
@@ -112,6 +121,29 @@ class Schema:
         space = self.specs["obs"][agent].space
         return space.spaces.get(MASK) if isinstance(space, spaces.Dict) else None
 
+    def masks_like(self, examples: Mapping[Agent, Tree], lead: int = 0) -> dict[Agent, spaces.Space]:
+        """The `info_masks` for masks like these, which have `lead` leading axes or are None.
+
+        No space declares such masks. If any agent has a mask, each gets one whose shape can be told.
+        """
+        without = [agent for number, agent in enumerate(self.agents) if self.mask_in_obs(number) is None]
+        examples = {agent: examples[agent] for agent in without if examples.get(agent) is not None}
+        masks: dict[Agent, spaces.Space] = {}
+        if not examples and len(without) == len(self.agents):
+            return masks
+        for agent in without:
+            space = self.action_spaces[agent]
+            peers = (other for other in (agent, *examples) if other in examples and self.action_spaces[other] == space)
+            if isinstance(space, spaces.Discrete):
+                masks[agent] = array_space((int(space.n),), bool)
+                continue
+            for peer in itertools.islice(peers, 1):
+                try:
+                    masks[agent] = mask_space(examples[peer], space, lead)
+                except DoesNotFit as problem:
+                    raise refusal(f"{MASK} of {peer!r}{problem}") from None
+        return masks
+
 
 def make_schema(
     observation_spaces: Mapping[Any, spaces.Space],
@@ -132,12 +164,12 @@ def make_schema(
         raise ValueError(f"Each agent needs an observation and an action space, unlike {names_in_words(odd)}.")
     lanes = whole_number("lanes", lanes, 1)
     return Schema(
-        observation_spaces=dict(observation_spaces),
-        action_spaces=dict(action_spaces),
+        observation_spaces=standard_spaces(observation_spaces, "The observation space of"),
+        action_spaces=standard_spaces(action_spaces, "The action space of"),
         ring_size=ring_size_for(capacity, lanes),
         lanes=lanes,
-        state_space=state_space,
-        extras=dict(extras or {}),
+        state_space=standard_space(state_space, "state_space"),
+        extras=standard_spaces(dict(extras or {}), "The extra"),
         turn_based=bool(turn_based),
         compress=bool(compress),
     )

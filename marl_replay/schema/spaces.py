@@ -55,14 +55,18 @@ class Leaf:
         largest = np.finfo(np.float64).max
         return (-largest, largest) if self.dtype.kind == "f" else None
 
+    def as_array(self, value: Any) -> np.ndarray:
+        try:
+            array = to_numpy(value)
+        except (ValueError, TypeError) as error:
+            raise DoesNotFit(f"{self.where} is not an array of numbers ({error})") from None
+        if (array.dtype.hasobject or array.dtype.kind == "U") and isinstance(value, Mapping):
+            raise DoesNotFit(f"{self.where} is a dict with the keys {list(value)}, but its space is one array")
+        return array
+
     def convert(self, value: Any, lead: tuple[int, ...] = ()) -> np.ndarray:
         """`value` as an array of shape `lead + shape` in this leaf's dtype. It may share `value`'s memory."""
-        array = value
-        if type(array) is not np.ndarray:
-            try:
-                array = to_numpy(value)
-            except (ValueError, TypeError) as error:
-                raise DoesNotFit(f"{self.where} is not an array of numbers ({error})") from None
+        array = value if type(value) is np.ndarray and value.dtype == self.dtype else self.as_array(value)
         shape = lead + self.shape
         if array.shape != shape:
             one_each = math.prod(self.shape) == 1 and array.size == math.prod(lead)
@@ -128,6 +132,10 @@ class SpaceSpec:
         """One array per leaf, put together in the shape of the space."""
         leaves = list(arrays)
         return leaves[0] if self.is_leaf else map_tree(leaves.__getitem__, self._skeleton)
+
+    def blank(self, lead: tuple[int, ...] = ()) -> list[np.ndarray]:
+        """For each leaf, a new array that stands for no value."""
+        return [np.zeros(lead + leaf.shape, leaf.dtype) for leaf in self.leaves]
 
     def convert(self, value: Tree, lead: tuple[int, ...] = ()) -> list[np.ndarray]:
         """One checked array per leaf. Raises `DoesNotFit`."""

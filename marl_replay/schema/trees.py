@@ -1,5 +1,6 @@
 """Values in the shape of a Dict or Tuple space."""
 
+import re
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -7,6 +8,10 @@ import numpy as np
 
 Tree: TypeAlias = Any
 """An array or tensor, or dicts and tuples of them. The arrays are its *leaves*."""
+
+_SHORT_FLOATS = re.compile(r"bfloat16|float[468]_")
+"""The dtypes of torch and JAX that NumPy itself lacks."""
+_ADDED_DTYPE = 2
 
 
 def map_tree(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
@@ -28,7 +33,11 @@ def to_numpy(value: Any) -> np.ndarray:
     """Numbers, lists and tensors (on any device, with gradients) as an array, without importing torch."""
     if hasattr(value, "detach"):
         value = value.detach().cpu()
-        return (value.float() if str(value.dtype) == "torch.bfloat16" else value).numpy()
+        return (value.float() if _SHORT_FLOATS.search(str(value.dtype)) else value).numpy()
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        raise ValueError("it has masked entries, which have no value")
     if isinstance(value, list | tuple) and any(not isinstance(item, int | float) for item in value):
         value = [to_numpy(item) for item in value]
-    return np.asarray(value)
+    array = np.asarray(value)
+    is_short_float = array.dtype.isbuiltin == _ADDED_DTYPE and _SHORT_FLOATS.search(array.dtype.name)
+    return array.astype(np.float32) if is_short_float else array

@@ -1,7 +1,8 @@
 """The public store: `begin` and `add`, its views, and its episodes."""
 
 from marl_replay.store.episodes import Episode, Life, ended_lives
-from marl_replay.store.special_writes import add_chained, amend
+from marl_replay.store.from_dicts import Step
+from marl_replay.store.special_writes import add_chained, add_episodes, add_to_lanes, amend, truncate
 from marl_replay.store.store import PathLike, Store
 from marl_replay.store.views import Group, field_view, header_view
 
@@ -10,10 +11,14 @@ __all__ = [
     "Group",
     "Life",
     "PathLike",
+    "Step",
     "Store",
     "add_chained",
+    "add_episodes",
+    "add_to_lanes",
     "amend",
     "ended_lives",
     "field_view",
     "header_view",
+    "truncate",
 ]

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from marl_replay.rings import PendingWrites
-from marl_replay.schema import LABELS, MASK, Tree, as_mask, convert, refusal, scalar
+from marl_replay.schema import LABELS, MASK, Tree, convert, refusal, scalar
 from marl_replay.store.from_dicts import stage_state
 
 _NEEDS_NO_CHECK = {"d": "dfl", "?": "?"}
@@ -45,6 +45,18 @@ def stage_steps(pending: PendingWrites, writes: int, arrays: Sequence[Tree], ext
         raise refusal("extras were given, but the store declares none")
 
 
+def stage_unseen_deaths(pending: PendingWrites, writes: int, alive: np.ndarray) -> None:
+    """Give zeros to the living agents that terminate without being `present`. `alive` is `[lanes, agents]`."""
+    arrays = pending.arrays
+    dies = (alive[arrays.lane[:writes]] != 0) & arrays.terminated[:writes] & ~arrays.given[:writes]
+    for agent in np.flatnonzero(dies.any(0)).tolist():
+        for kind in ("obs", "mask"):
+            spec = pending.schema.specs[kind][agent]
+            for target, blank in zip(pending.targets[kind][agent], spec.blank() if spec else (), strict=True):
+                target[:writes][dies[:, agent]] = blank
+    arrays.given[:writes] |= dies
+
+
 def stage_field(pending: PendingWrites, kind: str, values: Tree, writes: int) -> None:
     """`values` is one tree, or a list of one per group if the store has several."""
     schema = pending.schema
@@ -79,11 +91,10 @@ def _stage_masks(pending: PendingWrites, values: Tree, writes: int) -> None:
         converted: dict[object, list[np.ndarray]] = {}
         for position, agent in enumerate(group):
             spec = schema.specs["mask"][agent]
-            if spec and masks is not None and spec.signature not in converted:
-                who = (schema.agents[agent],)
-                converted[spec.signature] = convert(spec, as_mask(masks, spec), MASK, who, (writes, len(group)))
+            if spec and spec.meaning not in converted:
+                converted[spec.meaning] = convert(spec, masks, MASK, (schema.agents[agent],), (writes, len(group)))
             for leaf, target in enumerate(pending.targets["mask"][agent]):
-                target[:writes] = False if masks is None else converted[spec.signature][leaf][:, position]
+                target[:writes] = converted[spec.meaning][leaf][:, position]
 
 
 def _stage_scalars(pending: PendingWrites, name: str, values: Any, writes: int) -> None:

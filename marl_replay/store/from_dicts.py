@@ -1,41 +1,78 @@
-"""Checks a call's dicts, and copies their values into the first pending write."""
+"""Checks a call's dicts, and copies their values into a pending write."""
 
 from collections.abc import Mapping
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from marl_replay.common import names_in_words
 from marl_replay.rings import ADD, PendingWrites
-from marl_replay.schema import LABELS, MASK, Agent, Tree, as_mask, convert, refusal, scalar
+from marl_replay.schema import (
+    LABELS,
+    MASK,
+    Agent,
+    Schema,
+    Tree,
+    as_flag,
+    as_reward,
+    by_agent,
+    convert,
+    flags_by_agent,
+    refusal,
+    split_mask,
+)
 
 AgentDict: TypeAlias = Mapping[Any, Any]
 _NOTHING: AgentDict = {}
+
+
+class Step(NamedTuple):
+    """The arguments of `Store.add`."""
+
+    actions: AgentDict
+    observations: AgentDict
+    rewards: AgentDict
+    terminations: AgentDict
+    truncations: AgentDict
+    infos: AgentDict | None = None
+    extras: AgentDict | None = None
+
+
+def checked_infos(infos: AgentDict | None) -> AgentDict:
+    is_empty = infos is None or (isinstance(infos, list | tuple) and not infos)
+    return _NOTHING if is_empty else by_agent("infos", infos)
+
+
+def masks_in(schema: Schema, observations: AgentDict, infos: AgentDict | None) -> dict[Agent, Tree]:
+    """The masks that come in the infos, or beside what an observation's space declares."""
+    masks = {agent: info.get(MASK) for agent, info in checked_infos(infos).items() if isinstance(info, Mapping)}
+    for agent, observation in by_agent("observations", observations).items():
+        _, mask = split_mask(schema.observation_spaces.get(agent), observation)  # type: ignore[arg-type]
+        if mask is not None:
+            masks[agent] = mask
+    return masks
 
 
 def stage_observations(
     pending: PendingWrites, operation: int, lane: int, observations: AgentDict, infos: AgentDict | None, state: Tree
 ) -> None:
     _check_agents(pending, observations=observations)
+    infos = checked_infos(infos)
     pending.start(operation, lane)
     pending.arrays.given[0] = False
     for agent, observation in observations.items():
-        _put_observation(pending, pending.schema.numbers[agent], agent, observation, infos or _NOTHING)
+        _put_observation(pending, 0, agent, observation, infos)
     stage_state(pending, state)
 
 
-def stage_step(
-    pending: PendingWrites,
-    lane: int,
-    alive: list[int],
-    dicts: tuple[AgentDict, ...],
-    infos: AgentDict | None,
-    extras: AgentDict | None,
-) -> None:
-    """`dicts` are the first five arguments of `add`. `alive` says whose values are needed. Others' are ignored."""
-    actions, observations, rewards, terminations, truncations = dicts
-    infos = infos or _NOTHING
-    extras = extras or _NOTHING
+def stage_step(pending: PendingWrites, write: int, lane: int, alive: list[int], step: Step) -> None:
+    """`alive` says whose values are needed. Others' are ignored."""
+    schema = pending.schema
+    actions, observations, rewards = step[:3]
+    terminations = flags_by_agent("terminations", step.terminations, schema.numbers)
+    truncations = flags_by_agent("truncations", step.truncations, schema.numbers)
+    infos = checked_infos(step.infos)
+    extras = step.extras or _NOTHING
     _check_agents(
         pending,
         actions=actions,
@@ -45,30 +82,33 @@ def stage_step(
         truncations=truncations,
         extras=extras,
     )
-    schema = pending.schema
     arrays = pending.arrays
-    pending.start(ADD, lane)
-    arrays.given[0] = False
+    arrays.operation[write] = ADD
+    arrays.lane[write] = lane
+    arrays.given[write] = False
     for number, agent in enumerate(schema.agents):
         observation = observations.get(agent)
-        named = observation is not None or agent in actions or agent in rewards
-        acts = alive[number] and (named or not schema.turn_based or terminations.get(agent) or truncations.get(agent))
-        if not acts and observation is None:
+        if not alive[number] and observation is None:
             continue
-        terminated = arrays.terminated[0, number] = _flag(terminations.get(agent), "termination", agent)
-        truncated = arrays.truncated[0, number] = _flag(truncations.get(agent), "truncation", agent)
-        if acts:
+        terminated = arrays.terminated[write, number] = as_flag(terminations.get(agent), "termination", agent)
+        truncated = arrays.truncated[write, number] = as_flag(truncations.get(agent), "truncation", agent)
+        named = observation is not None or agent in actions or agent in rewards or terminated or truncated
+        if alive[number] and (named or not schema.turn_based):
             action = actions.get(agent)
             reward = rewards.get(agent)
+            if observation is None and terminated:  # Nothing bootstraps from it.
+                spec = schema.specs["obs"][number]
+                observation = spec.build(spec.blank())
             for label, value in (("action", action), ("observation", observation), ("reward", reward)):
                 if value is None:
                     raise refusal(f"{label} of {agent!r} is missing, though the agent is alive")
-            _put(pending, "action", number, agent, action)
-            arrays.reward[0, number] = reward if type(reward) is float else scalar(float, reward, "reward", (agent,))
+            _put(pending, write, "action", number, agent, action)
+            arrays.reward[write, number] = as_reward(reward, agent)
             if extras or schema.extras:
-                _put_extras(pending, number, agent, extras.get(agent) or _NOTHING, infos.get(agent) or _NOTHING)
-        if acts or not (terminated or truncated):
-            _put_observation(pending, number, agent, observation, infos)
+                _put_extras(pending, write, agent, extras.get(agent) or _NOTHING, infos)
+        elif observation is None or terminated or truncated:
+            continue
+        _put_observation(pending, write, agent, observation, infos)
 
 
 def stage_state(pending: PendingWrites, state: Tree, writes: int | None = None) -> None:
@@ -91,46 +131,44 @@ def stage_state(pending: PendingWrites, state: Tree, writes: int | None = None) 
 def _check_agents(pending: PendingWrites, **dicts: AgentDict) -> None:
     agents = pending.schema.numbers.keys()
     for label, values in dicts.items():
-        if not isinstance(values, Mapping):
-            raise refusal(f"{label} must be a dict by agent, but is a {type(values).__name__}")
-        if not values.keys() <= agents:
+        if not by_agent(label, values).keys() <= agents:
             unknown = names_in_words(key for key in values if key not in agents)
             raise refusal(f"{label} name {unknown}, but the store's agents are {names_in_words(agents)}")
 
 
-def _flag(value: object, label: str, agent: Agent) -> bool:
-    is_plain = value is None or isinstance(value, bool | np.bool_)
-    return bool(value if is_plain else scalar(bool, value, label, (agent,)))
+def _info_of(infos: AgentDict, agent: Agent) -> Mapping[str, Any]:
+    info = infos.get(agent)
+    if isinstance(info, dict | Mapping):
+        return info
+    if isinstance(info, np.ndarray) or info:
+        raise refusal(f"info of {agent!r} must be a dict, but is a {type(info).__name__}")
+    return _NOTHING
 
 
-def _put(pending: PendingWrites, kind: str, number: int, agent: Agent, value: Tree) -> None:
+def _put(pending: PendingWrites, write: int, kind: str, number: int, agent: Agent, value: Tree) -> None:
     arrays = convert(pending.schema.specs[kind][number], value, LABELS[kind], (agent,))
     for target, array in zip(pending.targets[kind][number], arrays, strict=True):
-        target[0] = array
+        target[write] = array
 
 
-def _put_observation(pending: PendingWrites, number: int, agent: Agent, observation: Tree, infos: AgentDict) -> None:
-    pending.arrays.given[0, number] = True
-    _put(pending, "obs", number, agent, observation)
-    if spec := pending.schema.specs["mask"][number]:
-        mask = (infos.get(agent) or _NOTHING).get(MASK)
-        if mask is not None:
-            _put(pending, "mask", number, agent, as_mask(mask, spec))
-        else:
-            for target in pending.targets["mask"][number]:
-                target[0] = False
+def _put_observation(pending: PendingWrites, write: int, agent: Agent, observation: Tree, infos: AgentDict) -> None:
+    schema = pending.schema
+    number = schema.numbers[agent]
+    pending.arrays.given[write, number] = True
+    observation, mask = split_mask(schema.observation_spaces[agent], observation)
+    _put(pending, write, "obs", number, agent, observation)
+    if schema.specs["mask"][number]:
+        _put(pending, write, "mask", number, agent, _info_of(infos, agent).get(MASK) if mask is None else mask)
 
 
-def _put_extras(
-    pending: PendingWrites, number: int, agent: Agent, given: Mapping[str, Any], info: Mapping[str, Any]
-) -> None:
+def _put_extras(pending: PendingWrites, write: int, agent: Agent, given: Mapping[str, Any], infos: AgentDict) -> None:
     declared = pending.schema.extras
     if not isinstance(given, Mapping):
         raise refusal(f"extras of {agent!r} must be a dict by name, but are a {type(given).__name__}")
     if undeclared := given.keys() - declared.keys():
         raise refusal(f"extra {names_in_words(undeclared)} of {agent!r} was not declared with the store")
-    values = {name: given[name] if name in given else info.get(name) for name in declared}
+    values = {name: given[name] if name in given else _info_of(infos, agent).get(name) for name in declared}
     if missing := [name for name, value in values.items() if value is None]:
         raise refusal(f"extra {names_in_words(missing)} of {agent!r} is in neither the extras nor the infos")
     if values:
-        _put(pending, "extras", number, agent, values)
+        _put(pending, write, "extras", pending.schema.numbers[agent], agent, values)

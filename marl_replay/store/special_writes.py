@@ -1,14 +1,14 @@
-"""Two writes that only adapters need, because of how their callers report the end of an episode."""
+"""Writes that only adapters need, because of how their callers report steps and the ends of episodes."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from marl_replay.rings import AMEND, CHAIN
+from marl_replay.rings import ADD, AMEND, BEGIN, CHAIN, END
 from marl_replay.schema import Agent, Tree
-from marl_replay.store.from_arrays import stage_lanes, stage_steps
-from marl_replay.store.from_dicts import stage_observations
+from marl_replay.store.from_arrays import stage_field, stage_lanes, stage_steps
+from marl_replay.store.from_dicts import Step, stage_observations, stage_step
 from marl_replay.store.store import Store
 
 
@@ -17,9 +17,28 @@ def amend(
 ) -> None:
     """Replace the observation in an agent's newest row of a turn-based store, with its mask and state."""
     rings = store.rings
-    with rings.lock:
+    with rings.lock_for_writing():
         stage_observations(rings.pending, AMEND, lane, {agent: observation}, {agent: info}, state)
         rings.commit()
+
+
+def truncate(store: Store, agents: Iterable[Agent], lane: int) -> None:
+    """`Store.end` for only these agents."""
+    rings = store.rings
+    with rings.lock_for_writing():
+        rings.pending.start(END, lane)
+        rings.pending.arrays.given[0] = True
+        rings.pending.arrays.given[0, [rings.schema.numbers[agent] for agent in agents]] = False
+        rings.commit()
+
+
+def add_to_lanes(store: Store, steps: Mapping[int, Step]) -> None:
+    """`Store.add` for several lanes of a store without a state: all of them, or none."""
+    rings = store.rings
+    with rings.lock_for_writing():
+        for write, (lane, step) in enumerate(steps.items()):
+            stage_step(rings.pending, write, lane, rings.alive(lane), step)
+        rings.commit(len(steps))
 
 
 def add_chained(
@@ -32,7 +51,23 @@ def add_chained(
     rings = store.rings
     terminations = np.full((1, len(reward)), ends)
     arrays = (action[None], observation[None], reward[None], terminations, np.zeros_like(terminations))
-    with rings.lock:
+    with rings.lock_for_writing():
         writes = stage_lanes(rings.pending, CHAIN, lanes=None, present=None, masks=None, state=None)
         stage_steps(rings.pending, writes, arrays, extras)
+        rings.commit(writes)
+
+
+def add_episodes(store: Store, lanes: np.ndarray, observations: Sequence[Tree], actions: Sequence[Tree]) -> None:
+    """An episode without rewards for each of these lanes, which ends by truncation. Hold `lock_for_writing()`.
+
+    Each of the `T + 1` observations and `T` actions is `[lanes, A, ...]`.
+    """
+    rings = store.rings
+    no = np.zeros((len(lanes), len(store.agents)), bool)
+    for t, observation in enumerate(observations):
+        writes = stage_lanes(rings.pending, ADD if t else BEGIN, lanes, present=None, masks=None, state=None)
+        if t:
+            stage_steps(rings.pending, writes, (actions[t - 1], observation, no, no, no | (t == len(actions))), None)
+        else:
+            stage_field(rings.pending, "obs", observation, writes)
         rings.commit(writes)

@@ -22,10 +22,18 @@ from marl_replay.rings import (
     no_episode,
     restore,
 )
-from marl_replay.schema import MASK, Agent, Tree, make_schema, masks_from_examples, store_arguments
+from marl_replay.schema import Agent, Tree, make_schema, store_arguments
 from marl_replay.store.episodes import Episode, whole_episodes
-from marl_replay.store.from_arrays import stage_field, stage_lanes, stage_steps
-from marl_replay.store.from_dicts import AgentDict, stage_observations, stage_state, stage_step
+from marl_replay.store.from_arrays import stage_field, stage_lanes, stage_steps, stage_unseen_deaths
+from marl_replay.store.from_dicts import (
+    AgentDict,
+    Step,
+    checked_infos,
+    masks_in,
+    stage_observations,
+    stage_state,
+    stage_step,
+)
 from marl_replay.store.views import Group, Views
 
 PathLike = str | os.PathLike[str]
@@ -195,10 +203,9 @@ class Store(Views):
         """Start an episode with what `reset()` returned. The lane's open lives are truncated."""
         rings = self.rings
         lane = rings.schema.checked_lane(lane)
-        with rings.lock:
+        with rings.lock_for_writing():
             if not rings.backend.refusal and not rings.started:
-                masks = {agent: info.get(MASK) for agent, info in (infos or {}).items() if isinstance(info, Mapping)}
-                rings.adopt_masks(masks_from_examples(rings.schema, masks))
+                rings.adopt_masks(rings.schema.masks_like(masks_in(rings.schema, observations, infos)))
             stage_observations(rings.pending, BEGIN, lane, observations, infos, state)
             rings.commit()
 
@@ -218,7 +225,8 @@ class Store(Views):
         """Store what `step()` took and returned. Values are copied.
 
         An agent that is not alive starts a life if it is given an observation and no flag; otherwise its
-        entries are ignored. `extras` is `{agent: {name: value}}`; what it lacks is read from `infos`.
+        entries are ignored. `extras` is `{agent: {name: value}}`; what it lacks is read from `infos`. The key
+        "__all__" in either dict of flags is every living agent's. An agent that terminates needs no observation.
 
         Raises:
             ValueError: a value is missing or does not fit, or no episode is open. Nothing was stored.
@@ -227,13 +235,15 @@ class Store(Views):
         schema = rings.schema
         if type(lane) is not int or not 0 <= lane < schema.lanes:
             lane = schema.checked_lane(lane)
-        with rings.lock:
+        with rings.lock_for_writing():
             if extras or not rings.stage_plain_dicts(lane, actions, observations, rewards, terminations, truncations):
                 alive = rings.alive(lane)
                 if not any(alive):
                     raise no_episode(lane)
-                dicts = (actions, observations, rewards, terminations, truncations)
-                stage_step(rings.pending, lane, alive, dicts, infos, extras)
+                step = Step(actions, observations, rewards, terminations, truncations, infos, extras)
+                stage_step(rings.pending, 0, lane, alive, step)
+            elif infos is not None and type(infos) is not dict:
+                checked_infos(infos)
             if state is not None or schema.state_space is not None:
                 stage_state(rings.pending, state)
             rings.commit()
@@ -248,7 +258,7 @@ class Store(Views):
 
     def _commit_without_values(self, operation: int, lanes: np.ndarray) -> None:
         rings = self.rings
-        with rings.lock:
+        with rings.lock_for_writing():
             rings.pending.start(operation, lanes, len(lanes))
             rings.pending.arrays.given[: len(lanes)] = False
             rings.commit(len(lanes))
@@ -266,12 +276,12 @@ class Store(Views):
     ) -> None:
         """`begin` for many lanes at once. The arguments are those of `add_batch`."""
         rings = self.rings
-        with rings.lock:
+        with rings.lock_for_writing():
             if not rings.backend.refusal and not rings.started:
                 groups = rings.schema.group_names
                 per_group = action_masks if len(groups) > 1 and isinstance(action_masks, list) else [action_masks]
                 masks = {agent: own for names, own in zip(groups, per_group, strict=False) for agent in names}
-                rings.adopt_masks(masks_from_examples(rings.schema, masks, lead=2))
+                rings.adopt_masks(rings.schema.masks_like(masks, lead=2))
             writes = stage_lanes(rings.pending, BEGIN, lanes, present, action_masks, state)
             stage_field(rings.pending, "obs", observations, writes)
             rings.commit(writes)
@@ -307,12 +317,14 @@ class Store(Views):
         """
         rings = self.rings
         nothing_else = action_masks is state is extras is present is lanes is rings.schema.state_space is None
-        with rings.lock:
+        with rings.lock_for_writing():
             if nothing_else and rings.stage_plain_arrays(actions, observations, rewards, terminations, truncations):
                 writes = rings.schema.lanes
             else:
                 writes = stage_lanes(rings.pending, ADD, lanes, present, action_masks, state)
                 stage_steps(rings.pending, writes, (actions, observations, rewards, terminations, truncations), extras)
+                if present is not None and not rings.schema.turn_based:
+                    stage_unseen_deaths(rings.pending, writes, rings.cursors["alive"])
             rings.commit(writes)
 
     # Keeping it

@@ -1,33 +1,28 @@
 """Recording PettingZoo's AEC API. An agent's step runs from one of its turns to its next."""
 
 import copy
-from dataclasses import dataclass
+import math
 from typing import Any
 
 from pettingzoo.utils.wrappers import BaseWrapper
 
-from marl_replay.schema import Agent, Tree, refusal, scalar
+from marl_replay.schema import Agent, Tree, as_reward, refusal, to_numpy
 from marl_replay.store import amend
-from marl_replay.wrappers.base import Recorder
-
-
-@dataclass
-class _Move:
-    """An action whose outcome is not complete yet."""
-
-    action: Tree
-    extras: dict[str, Tree]
-    reward: float = 0.0
+from marl_replay.wrappers.base import Move, Recorder
 
 
 class AECRecorder(Recorder, BaseWrapper):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self._moves: dict[Agent, _Move] = {}
+        self._terminated: set[Agent] = set()
+        self._truncated: set[Agent] = set()
+        self._moves: dict[Agent, Move] = {}
         self._shown: dict[Agent, Any] = {}
         """The observations stored since the last step. `observe` can be random, so it repeats these."""
-        self._ended: dict[Agent, Tree] = {}
-        """Agents whose last step is stored but whose closing turn is still to come, with the final state."""
+        self._ended: dict[Agent, tuple[Tree, float]] = {}
+        """Agents whose last step is stored but whose closing turn is still to come, with the final state and reward."""
+        self._rewards_pay = False
+        """Whether `env.rewards` has ever paid anything. Some games pay only into what `last()` shows."""
 
     def observe(self, agent: Agent) -> Any:
         return copy.deepcopy(self._shown[agent]) if agent in self._shown else self.env.observe(agent)
@@ -46,28 +41,62 @@ class AECRecorder(Recorder, BaseWrapper):
         self._shown = {}
         self._ended = {}
         self.env.reset(seed=seed, options=options)
+        self._read_flags()
         self._store_turn(begin=True)
 
+    def _read_flags(self) -> None:
+        self._terminated = self._flagged("termination", self.env.terminations)
+        self._truncated = self._flagged("truncation", self.env.truncations)
+
     def _is_flagged(self, agent: Agent) -> bool:
-        return bool(self.env.terminations.get(agent) or self.env.truncations.get(agent))
+        return agent in self._terminated or agent in self._truncated
 
     def step(self, action: Any) -> None:
         self._check_ready()
         agent = self.env.agent_selection
         if agent in self._shown and not self._is_flagged(agent):
-            self._moves[agent] = _Move(self._copy_action(agent, action), self._extras.get(agent, {}))
+            self._moves[agent] = Move(self._copy_action(agent, action), self._extras.get(agent, {}))
         self._attempt(self._step, action)
 
     def _step(self, action: Any) -> None:
         self._shown = {}
         self.env.step(action)
+        self._read_flags()
         rewards = self.env.rewards
+        if not self._rewards_pay:
+            self._rewards_pay = any(r if isinstance(r, int | float) else to_numpy(r).any() for r in rewards.values())
+        listed = set(self.env.agents)
         for mover, move in self._moves.items():
-            if mover not in rewards and mover not in self.env.agents:
-                raise refusal(f"{mover!r} left without a flag or a closing turn, so its last move has no outcome")
-            reward = rewards.get(mover, 0)
-            move.reward += reward if type(reward) in (int, float) else float(scalar(float, reward, "reward", (mover,)))
+            if mover not in listed and not self._is_flagged(mover):
+                problem = f"{mover!r} left env.agents without a flag in terminations or truncations"
+                if mover not in rewards:
+                    raise refusal(f"{problem}, and without a closing turn, so its last move has no outcome")
+                self._warn_once("left", f"{problem}. Unless it gets another turn, its last move is no step.")
+            move.reward += as_reward(rewards.get(mover, 0), mover)
         self._store_turn(begin=False)
+
+    def _reward_shown(self, agent: Agent) -> float | None:
+        """What `last()` shows on the agent's turn, as things stand."""
+        if self.env.agents and agent == self.env.agent_selection:
+            shown = self.env.last(observe=False)[1]
+        else:
+            shown = getattr(self.env, "_cumulative_rewards", {}).get(agent)
+        return None if shown is None else as_reward(shown, agent)
+
+    def _reward_to_store(self, agent: Agent, move: Move) -> float:
+        shown = self._reward_shown(agent)
+        if shown is not None and not self._rewards_pay:
+            return shown
+        self._compare(agent, move.reward, shown)
+        return move.reward
+
+    def _compare(self, agent: Agent, stored: float, shown: float | None) -> None:
+        if shown is not None and not math.isclose(stored, shown, rel_tol=1e-4, abs_tol=1e-5):
+            self._warn_once(
+                "reward",
+                f"env.rewards paid {agent!r} {stored:g} since its last move, but env.last() shows {shown:g}. "
+                "What env.rewards pays is stored.",
+            )
 
     def _store_turn(self, begin: bool) -> None:
         """Store the steps that are now complete, and what the agent whose turn it is sees."""
@@ -78,28 +107,31 @@ class AECRecorder(Recorder, BaseWrapper):
         starts = selected in self._numbers and selected not in self._moves and not self._is_flagged(selected)
         if selected in self._ended:
             # What an ended agent sees may depend on whose turn it is. Keep what it is shown on its own.
-            state = self._ended.pop(selected)
+            state, reward = self._ended.pop(selected)
             if not starts:
+                self._compare(selected, reward, self._reward_shown(selected))
                 self._shown[selected] = env.observe(selected)
-                amend(store, selected, self._shown[selected], env.infos.get(selected), state, self._lane)
+                if self._shown[selected] is not None:
+                    amend(store, selected, self._shown[selected], env.infos.get(selected), state, self._lane)
         if not (due or starts or begin):
             return
         seen = {agent: env.observe(agent) for agent in due + [selected] * starts}
         self._shown.update(seen)
-        state = self._state_spec and self._state(all(env.terminations.get(agent) for agent in env.agents))
+        state = self._state(all_terminated=self._terminated.issuperset(seen))
         if begin or not self._moves:
             store.begin(seen, env.infos, state=state, lane=self._lane)
             return
         moves = {agent: self._moves.pop(agent) for agent in due}
+        rewards = {agent: self._reward_to_store(agent, move) for agent, move in moves.items()}
         store.add(
             {agent: move.action for agent, move in moves.items()},
             seen,
-            {agent: move.reward for agent, move in moves.items()},
-            {agent: env.terminations.get(agent) for agent in due},
-            {agent: env.truncations.get(agent) for agent in due},
+            rewards,
+            {agent: agent in self._terminated for agent in due},
+            {agent: agent in self._truncated for agent in due},
             env.infos,
             state=state,
             extras={agent: move.extras for agent, move in moves.items() if move.extras},
             lane=self._lane,
         )
-        self._ended.update({agent: state for agent in due if agent != selected})
+        self._ended.update({agent: (state, rewards[agent]) for agent in due if agent != selected})

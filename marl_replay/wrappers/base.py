@@ -1,17 +1,43 @@
 """What all recorders share: checked copies of actions and extras, the state, and what a failed step means."""
 
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import numpy as np
 from gymnasium import spaces
 
 from marl_replay.common import names_in_words
-from marl_replay.schema import Agent, SpaceSpec, Tree, check_action, convert, copied, refusal
+from marl_replay.schema import (
+    Agent,
+    SpaceSpec,
+    Tree,
+    as_flag,
+    by_agent,
+    check_action,
+    convert,
+    copied,
+    flags_by_agent,
+    has_parts_for_agents,
+    refusal,
+    to_numpy,
+)
 from marl_replay.store import Store
 
 WHOLE = (int, np.int64)
 FAILED = "The last step or reset was refused or interrupted, which ended the episode. Call reset."
+
+
+@dataclass
+class Move:
+    """An action whose outcome is not complete yet."""
+
+    action: Tree
+    extras: dict[str, Tree]
+    reward: float = 0.0
+    duration: int = 0
+    """The environment's steps since."""
 
 
 class Recorder:
@@ -34,6 +60,7 @@ class Recorder:
         self._state_spec = schema.specs["state"][0]
         self._extra_specs = {name: SpaceSpec(space) for name, space in store.extra_spaces.items()}
         self._extras: dict[Any, Any] = {}
+        self._warned: set[str] = set()
         self._blocked: str | None = "Call reset before step: the recorder has not seen this episode begin."
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
@@ -44,12 +71,15 @@ class Recorder:
 
     def set_extras(self, extras: Mapping[Any, Any]) -> None:
         """Give the next step's extras, `{agent: {name: value}}`. Those left out are read from its infos."""
+        self._extras = self._copy_extras_by_agent(extras)
+
+    def _copy_extras_by_agent(self, extras: Mapping[Any, Any], lead: tuple[int, ...] = ()) -> dict[Agent, Any]:
         copies = {}
-        for agent, values in extras.items():
+        for agent, values in by_agent("extras", extras).items():
             if agent not in self._numbers:
                 raise refusal(f"extras name {agent!r}, but the agents are {names_in_words(self._numbers)}")
-            copies[agent] = self._copy_extras(values, (agent,))
-        self._extras = copies
+            copies[agent] = self._copy_extras(values, (agent,), lead)
+        return copies
 
     def _copy_extras(self, values: Any, who: tuple[Agent, ...], lead: tuple[int, ...] = ()) -> dict[str, Tree]:
         if not isinstance(values, Mapping) or values.keys() - self._extra_specs.keys():
@@ -78,8 +108,37 @@ class Recorder:
         except Exception:
             if not all_terminated:  # Otherwise nothing bootstraps from it, and some environments have none.
                 raise
-            return spec.build(np.zeros(leaf.shape, leaf.dtype) for leaf in spec.leaves)
+            return spec.build(spec.blank())
         return copied(spec, state, "state", ())
+
+    def _living(self, lane: int) -> list[Agent]:
+        """The recorded agents that are alive in the store."""
+        alive = self.store.rings.alive(lane)
+        return [agent for agent, number in self._numbers.items() if alive[number]]
+
+    def _flagged(self, label: str, flags: Any, among: Iterable[Agent] | None = None) -> set[Agent]:
+        """The recorded agents that a dict of flags names. `label` is "termination" or "truncation"."""
+        flags = flags_by_agent(f"{label}s", flags, self._numbers)
+        return {
+            agent for agent in (self._numbers if among is None else among) if as_flag(flags.get(agent), label, agent)
+        }
+
+    def _refuse_unnamed_agents(self, scalars: Any, lead: int) -> None:
+        """For one agent's rewards and flags, which have `lead` axes unless its Tuple spaces are several agents'."""
+        ((agent, spec),) = self._action_specs.items()
+        if spec.is_leaf or not has_parts_for_agents(self.store.rings.schema.observation_spaces[agent], spec.space):
+            return
+        agents = len(spec.space)
+        if any(to_numpy(values).shape[lead:] == (agents,) for values in scalars):
+            raise refusal(
+                f"This environment has Tuple spaces and a reward or flag for each of {agents} agents. Name them: "
+                f"mr.record(env, ..., agents={[f'agent_{i}' for i in range(agents)]})"
+            )
+
+    def _warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            warnings.warn(message, stacklevel=2)
 
     def _check_ready(self) -> None:
         if self._blocked:

@@ -1,5 +1,6 @@
 """`delay_observations`: shows a policy, step by step, what a sampler with `delay=` gives as `augmented_obs`."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -11,9 +12,10 @@ from gymnasium.vector.utils import batch_space
 from pettingzoo.utils.wrappers import BaseParallelWrapper, BaseWrapper
 
 from marl_replay.sampling import Options, checked_options
-from marl_replay.schema import MASK, ONLY_AGENT, Agent, Kind, Tree, kind_of
+from marl_replay.schema import MASK, ONLY_AGENT, Agent, Kind, Tree, flags_by_agent, kind_of, layers
 from marl_replay.wrappers import vector_api
 from marl_replay.wrappers.delay_line import DelayLine
+from marl_replay.wrappers.tuples import TupleRecorder, TupleVectorRecorder
 
 
 def delay_observations(
@@ -31,6 +33,10 @@ def delay_observations(
     if delay is None:
         raise ValueError("delay must be a whole number of at least 0, but is None.")
     options = checked_options("delay_observations", {"delay": delay, "history": history, "padding": padding})
+    if any(isinstance(layer, TupleRecorder | TupleVectorRecorder) for layer in layers(env)):
+        raise ValueError(
+            "delay_observations does not work on a Tuple of agents. Act on latest().augmented_obs instead."
+        )
     wrappers: dict[Kind, Any] = {Kind.PARALLEL: DelayedParallel, Kind.AEC: DelayedAEC, Kind.SINGLE: DelayedSingle}
     return wrappers.get(kind_of(env), DelayedVector)(env, options)
 
@@ -62,24 +68,43 @@ class _PerAgent:
 
 
 class DelayedParallel(_PerAgent, BaseParallelWrapper):
-    def _show(self, actions: dict[Agent, np.ndarray], observations: Any, infos: Any) -> Any:
+    """If the agents act at different times, the delay counts an agent's own actions."""
+
+    _moves: dict[Agent, np.ndarray]
+    """The flat actions whose outcome is still to come."""
+
+    def _show(self, observations: Any, infos: Any, flagged: set[Agent]) -> Any:
         shown = dict(observations)
         infos = dict(infos)
-        self._living = observations.keys() & set(self.env.agents)
+        listed = set(self.env.agents)
+        self._living = set()
         for agent, observation in observations.items():
-            if agent in self._living or agent in self._lines:
-                shown[agent] = self._line(agent).advance(actions.get(agent), observation)
-                infos[agent] = _with_mask(infos.get(agent, {}), observation)
+            if agent in flagged or (agent in listed and observation is not None):
+                shown[agent] = self._line(agent).advance(self._moves.pop(agent, None), observation)
+                self._living.add(agent)
+            elif agent in self._lines and observation is not None:  # It is not asked, so its line stays as it is.
+                line = copy.deepcopy(self._line(agent)) if agent in self._moves else self._line(agent)
+                shown[agent] = line.advance(self._moves.get(agent), observation)
+            else:
+                continue
+            infos[agent] = _with_mask(infos.get(agent, {}), observation)
+        self._living -= flagged
+        self._moves = {agent: move for agent, move in self._moves.items() if agent not in flagged}
         return shown, infos
 
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
-        return self._show({}, *self.env.reset(seed=seed, options=options))
+        self._moves = {}
+        observations, infos = self.env.reset(seed=seed, options=options)
+        return self._show(observations, infos, flagged=set())
 
     def step(self, actions: dict[Any, Any]) -> Any:
         flat = {agent: self._line(agent).flat("action", actions[agent]) for agent in actions if agent in self._living}
-        observations, *outcome, infos = self.env.step(actions)
-        shown, infos = self._show(flat, observations, infos)
-        return shown, *outcome, infos
+        observations, rewards, terminations, truncations, infos = self.env.step(actions)
+        self._moves.update(flat)
+        both = [flags_by_agent("flags", flags, self._lines) for flags in (terminations, truncations)]
+        flagged = {agent for agent in self._lines if any(flags.get(agent) for flags in both)}
+        shown, infos = self._show(observations, infos, flagged)
+        return shown, rewards, terminations, truncations, infos
 
 
 class DelayedAEC(_PerAgent, BaseWrapper):
@@ -89,6 +114,8 @@ class DelayedAEC(_PerAgent, BaseWrapper):
         self._living = set()
         self._now: dict[Agent, Tree] = {}
         self.env.reset(seed=seed, options=options)
+        # A mask may come beside what the observation's space declares.
+        self._has_dicts = bool(self.env.agents) and isinstance(self._observation(self.env.agent_selection), Mapping)
 
     def _observation(self, agent: Agent) -> Tree:
         if agent not in self._now:
@@ -112,7 +139,7 @@ class DelayedAEC(_PerAgent, BaseWrapper):
     @property
     def infos(self) -> Any:
         def current(agent: Agent, info: Any) -> Any:
-            masked = isinstance(self.env.observation_space(agent), spaces.Dict)
+            masked = self._has_dicts or isinstance(self.env.observation_space(agent), spaces.Dict)
             return _with_mask(info, self._observation(agent)) if masked else info
 
         return {agent: current(agent, info) for agent, info in self.env.infos.items()}

@@ -5,7 +5,7 @@ from gymnasium import spaces
 
 from marl_replay.batch import flatten
 from marl_replay.sampling import AgentSampler, Options, delay_of
-from marl_replay.schema import Agent, SpaceSpec, Tree, array_space, convert
+from marl_replay.schema import Agent, SpaceSpec, Tree, array_space, convert, split_mask, standard_space
 from marl_replay.store import Store, amend
 
 
@@ -24,6 +24,8 @@ class DelayLine:
         copies: int = 1,
     ) -> None:
         self._agent = agent
+        observation_space = standard_space(observation_space, f"The observation space of {agent!r}")
+        action_space = standard_space(action_space, f"The action space of {agent!r}")
         self._specs = {"observation": SpaceSpec(observation_space), "action": SpaceSpec(action_space)}
         delay = delay_of(options, agent)
         history = options["history"] or 1
@@ -42,6 +44,8 @@ class DelayLine:
     def flat(self, label: str, value: Tree, lead: tuple[int, ...] = ()) -> np.ndarray:
         """An "observation" or an "action" as `[copies, size]`, by way of its space's dtype, as a store holds it."""
         spec = self._specs[label]
+        if label == "observation":
+            value = spec.build(spec.blank(lead)) if value is None else split_mask(spec.space, value)[0]
         flat = flatten(spec.space, spec.build(convert(spec, value, label, (self._agent,), lead)), lead)
         return flat if lead else flat[None]
 

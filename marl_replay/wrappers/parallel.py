@@ -4,13 +4,22 @@ from typing import Any
 
 from pettingzoo.utils.wrappers import BaseParallelWrapper
 
+from marl_replay.common import names_in_words
 from marl_replay.rings import STEADY
+from marl_replay.schema import by_agent, refusal
 from marl_replay.wrappers.base import FAILED, WHOLE, Recorder
+
+_ADVICE = (
+    "An agent that ends needs a true flag in terminations or truncations. If it is only not asked at this step, "
+    "use mr.record(env, ..., turn_based=True)"
+)
 
 
 class ParallelRecorder(Recorder, BaseParallelWrapper):
     _acting: list[Any]
     """The agents that are alive in the store."""
+    _listed: int
+    """How many `env.agents` had."""
 
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         return self._attempt(self._reset, seed, options)
@@ -21,9 +30,11 @@ class ParallelRecorder(Recorder, BaseParallelWrapper):
         return result
 
     def _begin(self, observations: Any, infos: Any, agents: Any) -> None:
+        by_agent("observations", observations)
         first = {agent: observations[agent] for agent in agents if agent in self._numbers and agent in observations}
         self.store.begin(first, infos, state=self._state(), lane=self._lane)
         self._acting = [agent for agent in self._numbers if agent in first]
+        self._listed = len(self.env.agents)
 
     def step(self, actions: dict[Any, Any]) -> Any:
         # This runs with caches cold from the environment's step, so the common case is kept short.
@@ -37,10 +48,10 @@ class ParallelRecorder(Recorder, BaseParallelWrapper):
             moves[agent] = action if plain else self._copy_action(agent, action)
         self._blocked = FAILED
         try:
-            observations, rewards, terminations, truncations, _ = result = self.env.step(actions)
+            observations, rewards, terminations, truncations, infos = result = self.env.step(actions)
             rings = self.store.rings
-            if moves and self._state_spec is None:
-                with rings.lock:
+            if moves and self._state_spec is None and type(infos) is dict and len(self.env.agents) == self._listed:
+                with rings.lock_for_writing():
                     staged = rings.stage_plain_dicts(
                         self._lane, moves, observations, rewards, terminations, truncations
                     )
@@ -58,21 +69,33 @@ class ParallelRecorder(Recorder, BaseParallelWrapper):
         self, moves: Any, observations: Any, rewards: Any, terminations: Any, truncations: Any, infos: Any
     ) -> None:
         """`moves` are the checked copies of the recorded agents' actions."""
+        listed = self._numbers.keys() & set(self.env.agents)
+        kept = moves.keys() | listed  # Those who acted and those who join, but not dead agents' keys or "common".
+        terminated = self._flagged("termination", terminations, kept)
+        truncated = self._flagged("truncation", truncations, kept)
+        by_agent("observations", observations)
         if not moves:  # The recorded agents are all gone, though the environment may bring one back.
-            back = [
-                a for a in self.env.agents if a in self._numbers and not (terminations.get(a) or truncations.get(a))
-            ]
+            back = listed - terminated - truncated
             if any(agent in observations for agent in back):
                 self._begin(observations, infos, back)
             return
-        values = observations, rewards, terminations, truncations
-        if not observations.keys() == rewards.keys() == terminations.keys() == truncations.keys() == moves.keys():
-            # Keep those who acted and those who join; drop dead agents' keys and "common".
-            kept = moves.keys() | (self._numbers.keys() & set(self.env.agents))
-            values = tuple({agent: value for agent, value in part.items() if agent in kept} for part in values)  # type: ignore[assignment]
-        state = None
-        if self._state_spec:
-            state = self._state(not self.env.agents and all(terminations.get(agent) for agent in moves))
-        self.store.add(moves, *values, infos, state=state, extras=self._extras, lane=self._lane)
-        alive = self.store.rings.alive(self._lane)
-        self._acting = [agent for agent, number in self._numbers.items() if alive[number]]
+        unflagged = [agent for agent in moves if agent not in terminated and agent not in truncated]
+        if left := [agent for agent in unflagged if agent not in listed]:
+            self._warn_once("left", f"{names_in_words(left)} left env.agents without a flag: a truncation. {_ADVICE}.")
+            truncated.update(left)
+        if unseen := [agent for agent in unflagged if observations.get(agent) is None]:
+            raise refusal(f"observation of {names_in_words(unseen)} is missing, though the agent is alive. {_ADVICE}")
+
+        self.store.add(
+            moves,
+            {agent: observation for agent, observation in observations.items() if agent in kept},
+            {agent: reward for agent, reward in by_agent("rewards", rewards).items() if agent in kept},
+            dict.fromkeys(terminated, True),
+            dict.fromkeys(truncated, True),
+            infos,
+            state=self._state(all_terminated=kept <= terminated),
+            extras=self._extras,
+            lane=self._lane,
+        )
+        self._acting = self._living(self._lane)
+        self._listed = len(self.env.agents)

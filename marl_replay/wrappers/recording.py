@@ -7,8 +7,10 @@ from marl_replay.common import names_in_words
 from marl_replay.schema import Agent, Description, Kind, SpaceSpec, describe, kind_of, layers
 from marl_replay.store import Store
 from marl_replay.wrappers.aec import AECRecorder
+from marl_replay.wrappers.asynchronous import AsynchronousRecorder
 from marl_replay.wrappers.parallel import ParallelRecorder
 from marl_replay.wrappers.single import SingleRecorder
+from marl_replay.wrappers.tuples import TupleRecorder, TupleVectorRecorder
 from marl_replay.wrappers.vector import GymnasiumVectorRecorder, SuperSuitVectorRecorder
 from marl_replay.wrappers.vector_api import autoreset_mode
 
@@ -18,6 +20,8 @@ _RECORDERS: dict[Kind, Any] = {
     Kind.SINGLE: SingleRecorder,
     Kind.GYMNASIUM_VECTOR: GymnasiumVectorRecorder,
     Kind.SUPERSUIT_VECTOR: SuperSuitVectorRecorder,
+    Kind.TUPLE: TupleRecorder,
+    Kind.TUPLE_VECTOR: TupleVectorRecorder,
 }
 
 _BLACK_DEATH = (
@@ -51,9 +55,11 @@ def record(
     Args:
         env: a PettingZoo parallel or AEC environment, a Gymnasium environment, or a vector environment of
             Gymnasium or SuperSuit. The result is of the same kind, and returns what `env` does.
-        capacity: rows per agent of a new store, made with `store_options`.
+        capacity: rows per agent of a new store, made with `store_options`. With `turn_based=True` among them, the
+            agents of a parallel environment may act at different times.
         state: also record `env.state()`.
-        agents: the agents to record, where the environment cannot name them or only some are wanted.
+        agents: the agents to record, where the environment cannot name them or only some are wanted. For a
+            Gymnasium environment with Tuple spaces, a name for each part.
         store, lane: an existing store instead, and the lane to write; for a vector environment, the first.
 
     Raises:
@@ -74,24 +80,27 @@ def record(
             autoreset_mode(env)  # It may refuse, so ask before a store is made.
         store = Store.for_env(env, capacity, state=state, agents=agents, **store_options)
     else:
+        if store_options.get("turn_based") == store.turn_based:
+            del store_options["turn_based"]
         if capacity is not None or store_options:
             given = ["capacity"] * (capacity is not None) + list(store_options)
             raise ValueError(f"{names_in_words(given)} cannot be set on an existing store.")
         nameless = not hasattr(env, "possible_agents")
         found = describe(env, store.agents if agents is None and nameless else agents)
     _check_fit(found, store, lane, state)
-    return _RECORDERS[kind](env, store, int(lane), list(found.observation_spaces))
+    recorder = AsynchronousRecorder if kind is Kind.PARALLEL and store.turn_based else _RECORDERS[found.kind]
+    return recorder(env, store, int(lane), list(found.observation_spaces))
 
 
 def _check_fit(found: Description, store: Store, lane: int, state: bool) -> None:
     schema = store.rings.schema
-    if store.turn_based != (found.kind is Kind.AEC):
+    if found.kind is not Kind.PARALLEL and store.turn_based != (found.kind is Kind.AEC):
         raise ValueError(f"This environment needs a store with turn_based={found.kind is Kind.AEC}.")
     if schema.checked_lane(lane) + found.copies > store.lanes:
         raise ValueError(f"{found.copies} copies from lane {lane} on do not fit the store's {store.lanes} lanes.")
     if state and store.state_space is None:
         raise ValueError("state=True needs a store with a state_space.")
-    if found.kind in (Kind.GYMNASIUM_VECTOR, Kind.SUPERSUIT_VECTOR):
+    if found.kind in (Kind.GYMNASIUM_VECTOR, Kind.SUPERSUIT_VECTOR, Kind.TUPLE_VECTOR):
         if store.state_space is not None:
             raise ValueError("A vector environment hides state(). Record each copy into a lane: store=, lane=.")
         if list(found.observation_spaces) != store.agents:

@@ -5,6 +5,7 @@ from typing import Any
 
 import gymnasium
 
+from marl_replay.schema import as_flag
 from marl_replay.wrappers.base import Recorder
 
 
@@ -40,10 +41,12 @@ class SingleRecorder(Recorder, gymnasium.Wrapper):
 
     def _step(self, action: Any, move: Any) -> Any:
         (agent,) = self._numbers
-        observation, _, terminated, truncated, info = result = self.env.step(action)
+        observation, reward, terminated, truncated, info = result = self.env.step(action)
+        self._refuse_unnamed_agents((reward, terminated, truncated), lead=0)
         if self._alive:
             parts = [{agent: part} for part in (move, *result)]
-            self.store.add(*parts, state=self._state(bool(terminated)), extras=self._extras, lane=self._lane)
+            state = self._state_spec and self._state(as_flag(terminated, "termination", agent))
+            self.store.add(*parts, state=state, extras=self._extras, lane=self._lane)
             self._alive = not (terminated or truncated)
         elif not (terminated or truncated):  # An Autoreset wrapper's reset, which is no step.
             self._begin(observation, info)

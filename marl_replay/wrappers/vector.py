@@ -11,14 +11,13 @@ from marl_replay.common import names_in_words
 from marl_replay.schema import (
     MASK,
     Agent,
+    MaskSpec,
     SpaceSpec,
     Tree,
-    as_mask,
     check_action,
     convert,
     layers,
     map_tree,
-    mask_space,
     refusal,
     to_numpy,
 )
@@ -56,26 +55,25 @@ class _VectorRecorder(Recorder, VectorWrapper):
     def _info(self, infos: Any, key: str, spec: SpaceSpec, wanted: np.ndarray, arrays: list[np.ndarray]) -> np.ndarray:
         """Copy the `wanted` entries' infos under `key` into `arrays`. Returns the entries that have none."""
         values: Any = infos.get(key) if isinstance(infos, dict) else None
-        clean = (lambda value: as_mask(value, spec)) if key == MASK else (lambda value: value)
-        if hasattr(values, "shape") and values.dtype != object:
+        if spec.is_leaf and hasattr(values, "shape") and values.dtype != object:
             found = wanted & to_numpy(infos.get(f"_{key}", True))
-            arrays[0][found] = convert(spec, clean(values), key, self._who, wanted.shape)[0][found]
+            arrays[0][found] = convert(spec, values, key, self._who, wanted.shape)[0][found]
             return wanted & ~found
         missing = wanted.copy()
         for env_index in np.flatnonzero(wanted).tolist():  # These infos come entry by entry.
             if (value := vector_api.entry(infos, key, env_index)) is not None:
                 who = (self._who[env_index % len(self._who)],)
                 missing[env_index] = False
-                for array, part in zip(arrays, convert(spec, clean(value), key, who), strict=True):
+                for array, part in zip(arrays, convert(spec, value, key, who), strict=True):
                     array[env_index] = part
         return missing
 
     def _column(self, key: str, spec: SpaceSpec, infos: Any, wanted: np.ndarray, reset: np.ndarray) -> tuple[Tree, Any]:
-        """An info of each `wanted` entry (zeros if it has none), and those that have none.
+        """An info of each `wanted` entry (a blank if it has none), and those that have none.
 
         The `reset` entries have begun again in this step, so theirs is taken from the final infos.
         """
-        arrays = [np.zeros((len(wanted), *leaf.shape), leaf.dtype) for leaf in spec.leaves]
+        arrays = spec.blank(wanted.shape)
         missing = self._info(infos, key, spec, wanted & ~reset, arrays)
         if (wanted & reset).any():
             missing |= self._info(self._final_infos(infos), key, spec, wanted & reset, arrays)
@@ -90,7 +88,7 @@ class _VectorRecorder(Recorder, VectorWrapper):
         if spec is None and rings.schema.mask_in_obs(0) is None and not rings.started:
             examples = (vector_api.entry(infos, MASK, env_index) for env_index in range(self.env.num_envs))
             if (example := next((mask for mask in examples if mask is not None), None)) is not None:
-                spec = SpaceSpec(mask_space(example))
+                spec = MaskSpec(rings.schema.masks_like({self._who[0]: example})[self._who[0]], self._action_spec.space)
         return spec and self._by_lane(self._column(MASK, spec, infos, self._per_entry(lanes), reset)[0], lanes)
 
     def _begin(self, observations: list[np.ndarray], infos: Any, lanes: np.ndarray) -> None:
@@ -135,6 +133,8 @@ class _VectorRecorder(Recorder, VectorWrapper):
     def _add(self, lanes: np.ndarray, moves: Tree, observations: Tree, *outcome: Any) -> None:
         *scalars, infos = outcome
         rewards, terminations, truncations = map(to_numpy, scalars)
+        if len(self._who) == 1:
+            self._refuse_unnamed_agents(scalars, lead=1)
         shown = final = self._observations(observations)
         done = vector_api.is_done(terminations, truncations)
         by_lane = done.reshape(len(lanes), -1)
@@ -145,10 +145,7 @@ class _VectorRecorder(Recorder, VectorWrapper):
         if self._final_key and reset.any():
             final = [array.copy() for array in shown]
             if self._info(infos, self._final_key, self._obs_spec, reset, final).any():
-                raise refusal(
-                    f"A copy was reset, but the infos lack its {self._final_key}. "
-                    "Record beneath the wrapper that drops it"
-                )
+                raise vector_api.lacks_final_observation(self._final_key)
         self._watch(final, rewards, terminations, truncations)
         if lanes.any():
             extras = dict(self._extras)
@@ -179,9 +176,7 @@ class GymnasiumVectorRecorder(_VectorRecorder):
         self._final_key = "final_obs" if vector_api.autoreset_mode(env) is AutoresetMode.SAME_STEP else None
 
     def _final_infos(self, infos: Any) -> Any:
-        if isinstance(infos, dict):
-            return infos.get("final_info", {})
-        return [info.get("final_info", {}) for info in infos]
+        return vector_api.final_infos(infos)
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
         return self._attempt(self._reset, seed, options, vector_api.reset_mask(self.env, options))

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from marl_replay.schema import to_numpy
+from marl_replay.schema import refusal, to_numpy
 
 
 def autoreset_mode(env: Any) -> AutoresetMode:
@@ -46,6 +46,15 @@ def entry(infos: Any, key: str, env_index: int) -> Any:
     if isinstance(values, dict):
         return {name: entry(values, name, env_index) for name in values if not str(name).startswith("_")}
     return values[env_index]
+
+
+def final_infos(infos: Any) -> Any:
+    """Gymnasium's infos of the last steps of the copies that it has reset at once."""
+    return infos.get("final_info", {}) if isinstance(infos, dict) else [info.get("final_info", {}) for info in infos]
+
+
+def lacks_final_observation(key: str) -> ValueError:
+    return refusal(f"A copy was reset, but the infos lack its {key}. Record beneath the wrapper that drops it")
 
 
 def is_done(terminations: Any, truncations: Any) -> np.ndarray:

@@ -53,7 +53,10 @@ def calls(sampler):
         if isinstance(sampler, mr.JointSampler):
             found.append([batch.flat(name) for name in FLAT if getattr(batch["a"], name) is not None])
         groups = {f"group {number}": [agent] for number, agent in enumerate(batch.agents)}
-        found.append(sorted((repr(key), value) for key, value in batch.to_tensordict(groups).items(True, True)))
+        data = batch.to_tensordict(groups)
+        if isinstance(sampler, mr.JointSampler):  # The first release lacked these.
+            data = data.exclude(("next", "reward"), "steps_to_next_obs")
+        found.append(sorted((repr(key), value) for key, value in data.items(True, True)))
     return found
 
 

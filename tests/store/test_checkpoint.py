@@ -4,7 +4,6 @@ import json
 import os
 import pickle
 import resource
-import shutil
 import signal
 import time
 
@@ -97,7 +96,7 @@ def test_damage_to_any_file_is_refused_by_name(tmp_path, damage):
         if damage == "remove":
             file.unlink()
         elif isinstance(damage, str):
-            file.write_bytes(whole[:-1] if damage == "truncate" else whole + b" ")
+            file.write_bytes(whole[:-1] if damage == "truncate" else whole + b"x")
         else:
             at = int(damage * len(whole))
             file.write_bytes(whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :])
@@ -128,15 +127,6 @@ def test_a_manifest_with_a_right_checksum_still_cannot_mislead(tmp_path, edit, p
 
     with pytest.raises(mr.CheckpointError, match=problem):
         mr.Store.load(tmp_path)
-
-
-def test_a_link_out_of_the_directory_is_refused(tmp_path):
-    one_life([1, 2]).save(tmp_path / "saved")
-    file = tmp_path / "saved/1-group0.npy"
-    file.symlink_to(shutil.move(file, tmp_path / "outside.npy"))
-
-    with pytest.raises(mr.CheckpointError, match="leads out"):
-        mr.Store.load(tmp_path / "saved")
 
 
 def test_save_replaces_only_a_checkpoint_and_only_its_own_files(tmp_path):

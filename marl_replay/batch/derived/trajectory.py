@@ -55,7 +55,7 @@ def _extend(name: str, now: Array, then: Array, ends_run: Array) -> Array:
             f"{tuple(now.shape)} and {tuple(then.shape)}."
         )
     axis = ends_run.ndim - 1
-    longer = arrays.padded(now, axis, now.shape[axis] + 1, FIELDS[name].padding)
+    longer = arrays.padded(now, axis, now.shape[axis] + 1, FIELDS[name].padding_of(now))
     first = longer[(slice(None),) * axis + (slice(1),)]
     later = longer[(slice(None),) * axis + (slice(1, None),)]
     if any(map(arrays.is_tensor, (now, then, ends_run))) or now.dtype != then.dtype:

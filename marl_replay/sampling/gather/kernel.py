@@ -37,7 +37,7 @@ from marl_replay.kernels import (
 from marl_replay.rings import RingArrays, encode_index, header_at, position_of
 from marl_replay.sampling.goals import ByCell
 from marl_replay.sampling.picks import Picks
-from marl_replay.schema import OBSERVED
+from marl_replay.schema import FREE, OBSERVED
 
 # A copy's mode. 0 is no copy: an agent may have fewer than others.
 ONE_ROW = 1
@@ -58,11 +58,14 @@ COPY = np.dtype(
         ("lag", np.int64),  # The last frame is this many steps earlier.
         ("deferred", np.int64),  # It writes only the frames' addresses, for `copy_large`.
         ("code", np.int64),  # The `number_code` of a mask.
+        ("first_part", np.int64),  # A mask's parts are `mask_parts[first_part:end_part]`.
+        ("end_part", np.int64),
         ("goal_source", np.int64),  # Where a relabelled cell's frames come from instead, or 0.
         ("goal_stride", np.int64),
     ],
     align=True,
 )
+MASK_PART = np.dtype([("size", np.int64), ("free", np.int64)], align=True)
 
 
 class Offsets(Bound):
@@ -83,7 +86,10 @@ class Offsets(Bound):
 
 
 class PlanArrays(Bound):
-    copies: Annotated[np.ndarray, ArrayOf(COPY, 2)]  # [agents of the store, copies]
+    copies: Annotated[np.ndarray, ArrayOf(COPY, 2)]  # [members, copies]. The members are the sampler's agents.
+    member_of: Integers  # By agent, from `lowest_agent` on.
+    lowest_agent: int
+    mask_parts: Annotated[np.ndarray, ArrayOf(MASK_PART)]
     offsets: Offsets
     agents: Integers  # Along the agent axis. Unless the batch is joint, only their number counts.
     joint: bool
@@ -99,6 +105,7 @@ class PlanArrays(Bound):
 _PLACE = np.dtype(
     [
         ("agent", np.int64),
+        ("member", np.int64),
         ("ring_start", np.int64),
         ("header", np.int64),  # The address of the row's.
         ("stride", np.int64),  # Between headers.
@@ -116,13 +123,14 @@ _two_chunks = on_stack(_PLACE, 2, LARGEST_CHUNK)
 
 
 @helper
-def _locate(rings: RingArrays, plan: PlanArrays, member: int, cells: Records, places: Records) -> None:
-    """`member` is the agent to read, or -1 for each cell's own."""
+def _locate(rings: RingArrays, plan: PlanArrays, only: int, cells: Records, places: Records) -> None:
+    """`only` is the agent to read, or -1 for each cell's own."""
     for i in range(len(cells)):
         cell = cells[i]
         place = places[i]
-        agent = unsigned(cell.agent if member < 0 else member)
+        agent = unsigned(cell.agent if only < 0 else only)
         place.agent = agent
+        place.member = plan.member_of[agent - unsigned(plan.lowest_agent)]
         if cell.count < 0:
             place.header = plan.blank
             place.stride = 0
@@ -197,19 +205,19 @@ def _walk(plan: PlanArrays, ring_size: int, out: int, cell: int, team_cell: int,
 @helper
 def _copy_rows(plan: PlanArrays, number: int, target: int, size: int, places: Records) -> None:
     """All agents of a chunk agree in a copy, but for its sources."""
-    job = plan.copies[places[0].agent, number]
+    job = plan.copies[places[0].member, number]
     nbytes = job.nbytes
     stride = job.stride
     rows = places.next_row if job.at_next else places.row
     known = places.limit if job.mode == TEAM_ROW else places.next_age if job.at_next else places.age
     for i in range(size):
-        source = plan.copies[unsigned(places[i].agent), number].source + rows[i] * stride
+        source = plan.copies[unsigned(places[i].member), number].source + rows[i] * stride
         copy(target + i * nbytes, source if known[i] >= 0 else plan.blank, nbytes)
 
 
 @helper
 def _copy_frames(plan: PlanArrays, ring_size: int, number: int, target: int, size: int, places: Records) -> None:
-    job = plan.copies[places[0].agent, number]
+    job = plan.copies[places[0].member, number]
     nbytes = job.nbytes
     frames = job.frames
     lag = job.lag
@@ -219,7 +227,7 @@ def _copy_frames(plan: PlanArrays, ring_size: int, number: int, target: int, siz
     ages = places.limit if job.mode == TEAM_ROW else places.next_age if job.at_next else places.age
     for i in range(size):
         place = places[i]
-        own = plan.copies[unsigned(place.agent), number]
+        own = plan.copies[unsigned(place.member), number]
         source = own.source
         stride = own.stride
         if own.goal_source and place.goal_row >= 0:  # Every frame is the goal.
@@ -246,22 +254,26 @@ def _copy_frames(plan: PlanArrays, ring_size: int, number: int, target: int, siz
 
 @helper
 def _copy_masks(plan: PlanArrays, number: int, target: int, size: int, places: Records) -> None:
-    """Masks as bools. They are all true where there is none, or no legal action."""
+    """A choice comes out as bools, which are all true if it has no legal action. A MultiBinary's is as given."""
     for i in range(size):
         place = places[i]
-        job = plan.copies[place.agent, number]
-        actions = job.nbytes
+        job = plan.copies[place.member, number]
         code = job.code
         width = size_of_number(code)
         source = job.source + (place.next_row if job.at_next else place.row) * job.stride
-        has_legal = False
-        for action in range(actions if (place.next_age if job.at_next else place.age) >= 0 else 0):
-            legal = (load_u8(source + action) if width == 1 else load_number(source + action * width, code)) != 0
-            store_u8(target + action, legal)
-            has_legal |= legal
-        if not has_legal:
-            memset(target, 1, actions)
-        target += actions
+        is_there = (place.next_age if job.at_next else place.age) >= 0
+        for part in plan.mask_parts[job.first_part : job.end_part]:
+            actions = part.size
+            free = part.free
+            has_legal = False
+            for action in range(actions if is_there else 0):
+                value = load_u8(source + action) if width == 1 else load_number(source + action * width, code)
+                store_u8(target + action, free if free == FREE and value == FREE else value != 0)
+                has_legal |= value != 0
+            if not (is_there if free else has_legal):
+                memset(target, max(free, 1), actions)
+            source += actions * width
+            target += actions
 
 
 @long_kernel
@@ -332,7 +344,7 @@ def gather(
             places[i].goal_row = position_of(cursor, rings.ring_size, goal) if goal >= 0 else -1
 
         for number in range(plan.copies.shape[1]):
-            job = plan.copies[places[0].agent, number]
+            job = plan.copies[places[0].member, number]
             target = out + job.target + first * job.nbytes * job.frames
             if job.mode == MASK:
                 _copy_masks(plan, number, target, size, places)

@@ -13,7 +13,7 @@ from marl_replay.kernels import number_code
 from marl_replay.rings import Rings
 from marl_replay.sampling.gather import kernel
 from marl_replay.sampling.options import Options
-from marl_replay.schema import LARGE, MASK, Column, SpaceSpec, Table, partition
+from marl_replay.schema import LARGE, MASK, Column, MaskSpec, SpaceSpec, Table, partition
 
 
 class Request(NamedTuple):
@@ -63,8 +63,9 @@ class BatchOutputs:
 
     Attributes:
         fields: each field's parts.
-        copies: `[agents of the store, copies]` of `COPY`, still without targets.
+        copies: `[agents, copies]` of `COPY`, still without targets.
         targets: for each copy, the output that it fills, and the agent's position in that output.
+        mask_parts: the parts of all masks, to which the copies refer.
     """
 
     def __init__(
@@ -80,6 +81,7 @@ class BatchOutputs:
         self.outputs: list[Output] = []
         self.fields: dict[str, list[Part]] = {}
         self.indirect: list[Indirect] = []
+        self.mask_parts: list[tuple[int, int]] = []
         self._copies: dict[int, list[tuple[np.ndarray, int, int]]] = {agent: [] for agent in self.agents}
         if layout.pooled and not layout.members_are_alike and (options["delay"] is not None or options["prev_action"]):
             names = names_in_words(layout.agents)
@@ -87,13 +89,13 @@ class BatchOutputs:
         self._add_scalars(with_agent_index)
         self._add_copied_fields()
 
-        shape = (len(self.schema.agents), max(map(len, self._copies.values())))
+        shape = (len(self.agents), max(map(len, self._copies.values())))
         self.copies = np.zeros(shape, kernel.COPY)
         self.targets = np.zeros((*shape, 2), np.int64)
-        for agent, copies in self._copies.items():
+        for member, copies in enumerate(self._copies.values()):
             for number, (copy, *target) in enumerate(copies):
-                self.copies[agent, number] = copy
-                self.targets[agent, number] = target
+                self.copies[member, number] = copy
+                self.targets[member, number] = target
 
     def _add_output(self, field: str, positions: Sequence[int], dtype: Any, shape: tuple[int, ...] = ()) -> int:
         has_agents = self.layout.agent_axis and not (self.layout.joint and FIELDS[field].of_team)
@@ -146,7 +148,7 @@ class BatchOutputs:
     def _source(self, agent: int, kind: str) -> tuple[SpaceSpec | None, list[Column]]:
         """A field's spec and columns. A mask inside the observation is read from there."""
         if kind == "mask" and (space := self.schema.mask_in_obs(agent)) is not None:
-            return SpaceSpec(space), self.schema.columns_of(agent, "obs", MASK)
+            return MaskSpec(space, self.schema.specs["action"][agent].space), self.schema.columns_of(agent, "obs", MASK)
         return self.schema.specs[kind][agent], self.schema.columns_of(agent, kind)
 
     def _add_field(
@@ -159,7 +161,7 @@ class BatchOutputs:
         if not any(specs):
             return
         # Agents of different groups may agree in this one field.
-        kinds = partition((_form(spec, mode), count) for spec, count in zip(specs, frames, strict=True))
+        kinds = partition((_form(spec), count) for spec, count in zip(specs, frames, strict=True))
         if self.layout.pooled and len(kinds) > 1:
             raise ValueError(f"{names_in_words(self.layout.agents)} cannot be pooled: their {name} differs in shape.")
         self.fields[name] = []
@@ -170,7 +172,7 @@ class BatchOutputs:
             self.fields[name].append(part)
             for number, leaf in enumerate(spec.leaves if spec else ()):
                 frames_axis = () if count is None else (count,)
-                dtype = bool if mode == kernel.MASK else leaf.dtype
+                dtype = spec.batch_dtypes[number] if mode == kernel.MASK else leaf.dtype
                 output = self._add_output(name, part.positions, dtype, frames_axis + leaf.shape)
                 part.outputs.append(output)
                 own = [columns[member][number] for member in members]
@@ -181,6 +183,10 @@ class BatchOutputs:
                 for position, (member, column) in enumerate(zip(members, own, strict=True)):
                     copy = self._copy(agents[member], column, mode, count, lags[member] if lags else 0)
                     copy["at_next"] = "next_" in name
+                    if mode == kernel.MASK:
+                        copy["first_part"] = len(self.mask_parts)
+                        self.mask_parts += specs[member].parts[number]
+                        copy["end_part"] = len(self.mask_parts)
                     self._copies[agents[member]].append((copy, output, position if self.layout.agent_axis else 0))
 
     def _copy(self, agent: int, column: Column, mode: int, frames: int | None, lag: int) -> np.ndarray:
@@ -208,11 +214,11 @@ class BatchOutputs:
         return copy
 
 
-def _form(spec: SpaceSpec | None, mode: int) -> object:
-    """Equal for fields that come out alike. Masks of any dtype come out as bool."""
-    if spec is None:
-        return None
-    return (spec.signature[0], *(leaf.shape for leaf in spec.leaves)) if mode == kernel.MASK else spec.signature
+def _form(spec: SpaceSpec | None) -> object:
+    """Equal for fields that come out alike. Masks come out in dtypes of their own."""
+    if isinstance(spec, MaskSpec):
+        return spec.signature[0], *(leaf.shape for leaf in spec.leaves), *spec.batch_dtypes
+    return spec and spec.signature
 
 
 def _is_large(column: Column, mode: int) -> bool:

@@ -8,14 +8,16 @@ from typing import Any
 import numpy as np
 
 from marl_replay.batch import FIELDS, BlockLayout, ByAgent, Device, FieldValues
+from marl_replay.common import memory_limit, size_in_words
 from marl_replay.sampling.gather import kernel
 from marl_replay.sampling.gather.large import LARGE_COPY, LargeCopies, copy_large
 from marl_replay.sampling.gather.outputs import BatchOutputs, Indirect, Part
 from marl_replay.sampling.options import lookback_of
-from marl_replay.sampling.picks import Picks
+from marl_replay.sampling.picks import PICK, Picks
 from marl_replay.schema import HEADER, Tree
 
 _MOST_PREFETCHED = 768  # Bytes on either side of a row. Beyond, the processor sees the pattern by itself.
+_SURELY_FITS = 16 << 20
 _LINES_IN_FLIGHT = 128  # Per chunk. Of many more prefetches at once, the processor drops some.
 
 
@@ -33,6 +35,8 @@ class GatherPlan:
         self._rings = outputs.rings
         shapes = [out.agents + shape[: 1 if out.per_draw else 2] + out.shape for out in outputs.outputs]
         self._block = BlockLayout(shapes, [out.dtype for out in outputs.outputs])
+        pools = 1 if outputs.layout.joint else len(outputs.positions)
+        _check_size(shape, self._block.nbytes + pools * math.prod(shape) * PICK.itemsize)
 
         # Most fields are one array. These are taken from the block in one go, and the others are put together.
         plain = {name: parts[0].outputs[0] for name, parts in outputs.fields.items() if _is_one_array(parts)}
@@ -65,9 +69,15 @@ class GatherPlan:
         reach_back = min(record.offset("header") + lookback * record.dtype.itemsize, _MOST_PREFETCHED)
         reach_on = min(layout.n_step * record.dtype.itemsize, _MOST_PREFETCHED)
         lines_per_cell = (reach_back + reach_on + 126) // 64
+        lowest = min(outputs.agents)
+        member_of = np.zeros(max(outputs.agents) + 1 - lowest, np.int64)
+        member_of[np.subtract(outputs.agents, lowest)] = range(len(outputs.agents))
         return kernel.PlanArrays(
             *owners,
             copies=copies,
+            member_of=member_of,
+            lowest_agent=lowest,
+            mask_parts=np.array(list(map(tuple, outputs.mask_parts)), kernel.MASK_PART),
             offsets=kernel.Offsets(**{name: offsets[name] for name in kernel.Offsets.__annotations__}),
             agents=np.array(outputs.agents[: len(outputs.positions)], np.int64),
             joint=layout.joint,
@@ -139,6 +149,14 @@ class GatherPlan:
             for place, position in enumerate(part.positions):
                 by_agent[members[position].name] = build(part, [arrays[out][place, ...] for out in part.outputs])
         return by_agent
+
+
+def _check_size(shape: tuple[int, ...], nbytes: int) -> None:
+    if nbytes > _SURELY_FITS and nbytes > (limit := memory_limit()):
+        raise MemoryError(
+            f"A batch of {' by '.join(f'{size:,}' for size in shape)} steps takes {size_in_words(nbytes)}, but the "
+            f"limit is {size_in_words(limit)}, the memory that this process may use. Ask for less."
+        )
 
 
 def _is_one_array(parts: list[Part]) -> bool:

@@ -8,9 +8,11 @@ from marl_replay.sampling.selectors.selector import Selector
 from marl_replay.sampling.selectors.shuffled import Shuffled
 from marl_replay.sampling.selectors.steps import Steps
 from marl_replay.sampling.selectors.subset import Subset
+from marl_replay.sampling.selectors.sum_tree import MOST as MOST_PRIORITY
 from marl_replay.sampling.selectors.uniform import Uniform
 
 __all__ = [
+    "MOST_PRIORITY",
     "NO_PRIORITIES",
     "EachPool",
     "Prioritized",

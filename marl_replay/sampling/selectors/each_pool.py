@@ -4,6 +4,7 @@ import contextlib
 import copy
 import os
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,6 @@ from marl_replay.schema import to_numpy
 
 _TRIES_WITHOUT_LOCK = 3
 """If a writer overwrites selected steps this often in one draw, it has to wait for the next try."""
-_MOST_TRIES = 100
 _NO_LOCK = contextlib.nullcontext()
 
 
@@ -31,13 +31,14 @@ class EachPool(Selection):
         self._returned = f"What {self._name}.select returned"
         # Selectors run outside the store's lock, so they see a twin that no other thread refreshes.
         self._shown = drawable.twin()
-        self._locks: dict[int, contextlib.AbstractContextManager[object]] = {}
+        self._locks: dict[int, Any] = {}
 
     @property
     def lock(self) -> contextlib.AbstractContextManager[object]:
         """Each process has its own, since a fork may come while another thread holds the parent's."""
         process = os.getpid()
-        return self._locks.get(process) or self._locks.setdefault(process, threading.RLock())
+        lock = self._locks.get(process) or self._locks.setdefault(process, threading.RLock())
+        return _without_waiting(lock) if self.drawable.rings.backend.is_locked_here() else lock
 
     def draw(self, batch_size: int, fetch: Fetch) -> Batch:
         store_lock = self.drawable.rings.lock
@@ -45,7 +46,7 @@ class EachPool(Selection):
         weights: dict[int, np.ndarray] = {}
         missing: np.ndarray | None = None
         with self.lock:
-            for tries in range(_MOST_TRIES):
+            for tries in range(_TRIES_WITHOUT_LOCK + 1):
                 with store_lock if tries >= _TRIES_WITHOUT_LOCK else _NO_LOCK:
                     with store_lock:
                         self._shown.require_steps()
@@ -57,7 +58,7 @@ class EachPool(Selection):
                             return fetch(picks, _all_weights(weights, index.shape) if weights else None)
                 self._refuse_never_shown(index, missing)
                 missing = picks["count"] < 0
-        raise RuntimeError(f"{self._name}.select keeps overwriting the steps that it has chosen.")
+        raise AssertionError("Nothing can be overwritten while the store's lock is held.")
 
     def _select(self, index: np.ndarray, weights: dict[int, np.ndarray], missing: np.ndarray | None) -> None:
         """Fill `index` and the pools' `weights` where they are `missing`, or everywhere."""
@@ -129,6 +130,17 @@ class EachPool(Selection):
         for selectors in (copy.deepcopy(self.selectors), self.selectors):  # The copies find any fault first.
             for selector, own in zip(selectors, saved["states"], strict=True):
                 selector.load_state_dict(copy.deepcopy(own))
+
+
+@contextlib.contextmanager
+def _without_waiting(lock: Any) -> Iterator[None]:
+    """For a thread that has the store's lock already. The thread that has this lock may be waiting for that one."""
+    if not lock.acquire(blocking=False):
+        raise RuntimeError("A signal handler or a callback cannot wait for a sampler in the middle of another call.")
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def _all_weights(weights: dict[int, np.ndarray], shape: tuple[int, ...]) -> np.ndarray:

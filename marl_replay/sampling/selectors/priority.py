@@ -14,6 +14,7 @@ from marl_replay.sampling.picks import PICK
 from marl_replay.sampling.randomness import RandomStream
 from marl_replay.sampling.selectors import sum_tree
 from marl_replay.sampling.selectors.selection import BAD_ERRORS, FOREIGN_INDEX, Fetch, Selection
+from marl_replay.sampling.spans import ring_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +38,7 @@ class Prioritized(Selection):
         super().__init__(drawable, random)
         self.options = options
         self.beta = options.beta
-        self._trees = sum_tree.empty_trees(drawable.arrays, drawable.rings.schema.ring_size)
+        self._trees = sum_tree.empty_trees(drawable)
         self._version = -1
 
     @property
@@ -92,7 +93,7 @@ class Prioritized(Selection):
             self._catch_up()
             (picks,), _ = self.drawable.look_up(index.reshape(1, -1), ANY_POOL)
             found = picks["count"] >= 0
-            rings = self.drawable.arrays.first_ring[picks["agent"][found]] + picks["lane"][found]
+            rings = ring_of(self.drawable.arrays, picks["agent"][found], picks["lane"][found])
             priorities[found] = self._trees.nodes[self._leaves(rings, picks["count"][found])]
         return priorities.reshape(index.shape)
 
@@ -113,21 +114,30 @@ class Prioritized(Selection):
         }
 
     def load_state(self, state: dict[str, Any]) -> None:
-        """The store may have another capacity than the one that the state was taken from."""
+        """The store may hold other steps than it did then. One without a saved priority gets the highest."""
         saved = state["priorities"]
-        trees = sum_tree.empty_trees(self.drawable.arrays, self._trees.ring_size)
+        trees = sum_tree.empty_trees(self.drawable)
         lows, highs = np.array(saved["entered"], np.int64).reshape(len(trees.entered), 2).T
         priorities = np.frombuffer(saved["priorities"] or b"", "<f8")
-        if len(priorities) != (highs - lows).sum() or not ((priorities >= 0) & (priorities <= sum_tree.MOST)).all():
+        trees.highest[:] = np.reshape(saved["highest"], trees.highest.shape)
+        rules: list[Any] = [
+            (lows >= 0) & (lows <= highs),
+            len(priorities) == sum((highs - lows).tolist()),
+            (priorities >= 0) & (priorities <= sum_tree.MOST),
+            (trees.highest >= 1) & (trees.highest <= sum_tree.MOST),
+        ]
+        if not all(np.all(rule) for rule in rules):
             raise ValueError("its priorities are damaged")
-        beta = float(saved["beta"])
-        trees.highest[:] = saved["highest"]
-        trees.entered["low"] = np.maximum(lows, highs - trees.ring_size)
-        trees.entered["high"] = highs
+        beta = number_between("beta", saved["beta"], 0, sys.float_info.max)
+
+        self.drawable.refresh()
+        now = self.drawable.arrays.by_ring
+        trees.entered["low"] = now["low"]
+        trees.entered["high"] = np.clip(highs, now["low"], now["high"])
         rings, counts = ranges(lows, highs)
-        kept = counts >= trees.entered["low"][rings]
+        kept = (counts >= now["low"][rings]) & (counts < now["high"][rings])
         trees.nodes[self._leaves(rings[kept], counts[kept])] = priorities[kept]
-        sum_tree.sum_all.run(trees)
+        sum_tree.settle_leaves.run(trees, self.drawable.arrays)
         vars(self).update(beta=beta, _trees=trees, _version=-1)
 
 

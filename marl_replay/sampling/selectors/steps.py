@@ -18,6 +18,7 @@ from marl_replay.sampling.spans import (
     guess_span,
     halve_spans,
     prefetch_span,
+    ring_of,
     span_of,
     spans_to_search,
 )
@@ -148,7 +149,9 @@ def _find_steps(drawable: DrawableArrays, pool: int, totals: Integers, values: I
 
         while largest > 1:  # All searches go on in step, so that their cache misses overlap.
             for search in searches[: len(own)]:
-                search.number, search.size = halve_spans(search.ring, keys, search.step, search.number, search.size)
+                search.number, search.size = halve_spans(
+                    drawable, search.ring, keys, search.step, search.number, search.size
+                )
             largest -= largest >> 1
 
         for i in range(len(own)):
@@ -156,7 +159,7 @@ def _find_steps(drawable: DrawableArrays, pool: int, totals: Integers, values: I
             span = span_of(drawable, search.ring, search.number)
             of_ring = drawable.by_ring[search.ring]
             count = span.start + search.step - span.before
-            own[i] = encode_index(of_ring.agent, of_ring.lane, count, len(drawable.first_ring), drawable.lanes)
+            own[i] = encode_index(of_ring.agent, of_ring.lane, count, drawable.agents, drawable.lanes)
     return True
 
 
@@ -165,7 +168,7 @@ def _drop_older(drawable: DrawableArrays, most_per_ring: int, picks: Picks) -> N
     """Give the count -1 to each pick that is not among the newest of its ring."""
     for pick in picks[0]:
         if pick.count >= 0:
-            ring = drawable.first_ring[pick.agent] + pick.lane
+            ring = ring_of(drawable, pick.agent, pick.lane)
             span = span_of(drawable, ring, find_span(drawable, ring, drawable.spans.start, pick.count))
             if drawable.by_ring[ring].steps - (span.before + pick.count - span.start) > most_per_ring:
                 pick.count = -1

@@ -23,7 +23,7 @@ from marl_replay.kernels import (
     signed,
     unsigned,
 )
-from marl_replay.rings import zeros
+from marl_replay.sampling.drawable import DrawableSteps
 from marl_replay.sampling.picks import Picks
 from marl_replay.sampling.randomness import RandomState, advance
 from marl_replay.sampling.spans import DrawableArrays, bit_address, bit_of, is_drawable, ring_and_count, set_pick
@@ -49,14 +49,16 @@ class SumTrees(Bound):
     ring_size: int
 
 
-def empty_trees(drawable: DrawableArrays, ring_size: int) -> SumTrees:
+def empty_trees(steps: DrawableSteps) -> SumTrees:
+    drawable = steps.arrays
+    ring_size = steps.rings.schema.ring_size
     rings = len(drawable.by_ring)
     pools = rings // drawable.rings_per_pool
     sizes = [_in_eights(drawable.rings_per_pool * ring_size)]
     while sizes[-1] > 8:
         sizes.append(_in_eights(sizes[-1] // 8))
     return SumTrees(
-        nodes=zeros((pools, sum(sizes)), np.float64, rings),
+        nodes=steps.zeros_by_row((pools, sum(sizes)), np.float64),
         levels=np.cumsum([0, *sizes]),
         entered=np.zeros(rings, _ENTERED),
         highest=np.ones(pools),
@@ -114,9 +116,19 @@ def _sum_above(trees: SumTrees, pool: int, first: int, stop: int) -> None:
 
 
 @kernel
-def sum_all(trees: SumTrees) -> None:
-    for pool in range(len(trees.nodes)):
-        _sum_above(trees, pool, trees.levels[0], trees.levels[1])
+def settle_leaves(trees: SumTrees, drawable: DrawableArrays) -> None:
+    """After the entered leaves were set from elsewhere: give a priority to exactly the drawable steps, and sum up."""
+    for ring in range(len(drawable.by_ring)):
+        count = trees.entered[ring].low
+        while count < trees.entered[ring].high:
+            pool, leaf = leaf_of(ring, count, drawable.rings_per_pool, trees.ring_size)
+            size = min(trees.entered[ring].high - count, trees.ring_size - count % trees.ring_size)
+            for i in range(size):
+                priority = trees.nodes[pool, leaf + i]
+                priority = max(priority, LEAST) if priority else trees.highest[pool]
+                trees.nodes[pool, leaf + i] = priority if bit_of(drawable, ring, count + i) else 0.0
+            _sum_above(trees, pool, leaf, leaf + size)
+            count += size
 
 
 @kernel
