@@ -2,6 +2,7 @@
 
 from envs.bit_flipping import BitFlipping
 from envs.counting import Counting
+from envs.traffic_lights import TrafficLights
 from envs.two_step import TwoStep
 
-__all__ = ["BitFlipping", "Counting", "TwoStep"]
+__all__ = ["BitFlipping", "Counting", "TrafficLights", "TwoStep"]

@@ -180,3 +180,16 @@ def compare_samplers(store, log, **options):
             Comparison(store, log, "agent", agents, **options).check(draws=2)
     for kind in ["independent"] + ["joint"] * (not store.turn_based):
         Comparison(store, log, kind, **options).check(draws=2)
+
+
+def compare_episodes(store, log):
+    """A turn-based store that has lost rows may pass over whole episodes next to them."""
+
+    def told(agent, rewards, terminated):
+        return agent, np.float32(rewards).tolist(), terminated
+
+    wanted = [[told(x.agent, x.r, x.end == "terminated") for x in lives] for lives in log.episodes()]
+    found = [[told(x.agent, x.reward, x.terminated) for x in episode.lives] for episode in store.episodes()]
+    if log.turn_based and not all(log.holds(life, 0) for life in log.lives):
+        wanted = [lives for lives in wanted if lives in found]
+    assert found == wanted

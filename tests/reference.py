@@ -68,6 +68,7 @@ class Log:
         self.lives = []
         self.open = {}  # (lane, agent) -> its life
         self.written, self.floor = defaultdict(int), defaultdict(int)  # (lane, agent) -> rows
+        self.lost = defaultdict(int)  # (lane, agent) -> the rows that were gone when the capacity last changed
         self.episode = defaultdict(int)
         self.has_masks = None
 
@@ -124,6 +125,19 @@ class Log:
         for key, rows in self.written.items():
             self.floor[key] = max(rows - 1, 0)
 
+    def resize(self, capacity):
+        for key, rows in self.written.items():
+            self.lost[key] = max(self.lost[key], rows - self.block)
+        self.block = capacity // self.lanes
+
+    def episodes(self):
+        """The lives with a step of each episode that has ended and is wholly held: by lane, then oldest first."""
+        found = defaultdict(list)
+        for life in sorted(self.lives, key=lambda x: (x.lane, x.episode, self.agents.index(x.agent), x.row)):
+            found[life.lane, life.episode] += [life] * bool(life.T)
+        going = {(life.lane, life.episode) for life in self.open.values()}
+        return [own for key, own in found.items() if own and key not in going and all(self.holds(x, 0) for x in own)]
+
     def rewrite(self, agent, lane, row, reward, extras):
         """Give a step new values, unless it is gone."""
         for life in self.lives:
@@ -134,7 +148,8 @@ class Log:
 
     def oldest(self, life):
         """The oldest row of the life's track that has not been overwritten."""
-        return max(self.written[life.lane, life.agent] - self.block, 0)
+        key = life.lane, life.agent
+        return max(self.written[key] - self.block, self.lost[key])
 
     def holds(self, life, t):
         return life.row + t >= max(self.oldest(life), self.floor[life.lane, life.agent])

@@ -1,9 +1,10 @@
 import json
+import os
 
 import pytest
 
 import marl_replay as mr
-from marl_replay.cli import main
+from marl_replay.cli import main, play
 from tests.play import live, one_life
 
 NAMES = ["../a/b", "é\n[red]$x^$", 3, ("t", 1)]
@@ -60,3 +61,44 @@ def test_an_error_is_one_line_and_a_failure(tmp_path, capsys, command, problem):
 
     (line,) = capsys.readouterr().err.splitlines()
     assert problem in line
+
+
+@pytest.mark.parametrize("out", ["file/saved", "file", "x" * 300 + "/saved", "new/" + "x" * 300])
+def test_record_finds_an_impossible_target_before_it_makes_the_environment(tmp_path, capsys, monkeypatch, out):
+    (tmp_path / "file").touch()
+    monkeypatch.setattr(play, "make", lambda *_: pytest.fail("It has begun to record."))
+
+    assert main(["record", "rps", "--steps", "9", "--out", str(tmp_path / out)]) == 1
+
+    assert len(capsys.readouterr().err.splitlines()) == 1 and os.listdir(tmp_path) == ["file"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "problem"),
+    [
+        ("export --name ab --out new --dataset-version -1", "version must be a whole number of at least 0"),
+        ("export --name a/../b --out new", "name must be"),
+        ("inspect --plot missing/plot.png", "--plot must name an image"),
+        ("inspect --plot plot.doc", "--plot must name an image"),
+    ],
+)
+def test_a_wrong_flag_is_one_line_and_leaves_nothing(tmp_path, capsys, monkeypatch, flags, problem):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "unused"))
+    one_life([1, 2], ends="terminated").save("saved")
+
+    assert main([*flags.split(), "saved"]) == 1
+
+    (line,) = capsys.readouterr().err.splitlines()
+    assert problem in line and os.listdir(tmp_path) == ["saved"]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_record_takes_a_tuple_of_agents_and_a_tilde(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    line = "record lbforaging:Foraging-5x5-2p-1f-v3 --steps 60 --out=~/saved --agents left right"
+
+    assert main(line.split()) == 0
+
+    store = mr.Store.load(tmp_path / "saved")
+    assert (store.agents, len(store)) == (["left", "right"], 60)

@@ -66,7 +66,7 @@ def test_self_play_stores_each_games_win_and_its_loss(tmp_path):
 
 
 def test_idqn_saves_on_ctrl_c_and_resumes(tmp_path):
-    line = f"{IDQN} --prioritized --eval-episodes 2"
+    line = f"{IDQN} --prioritized --eval-episodes 2 --hidden 8 --history 2 --env mpe/simple-v3"
     with subprocess.Popen(command(f"{line} --steps 1000000", tmp_path), stderr=subprocess.PIPE) as training:
         seen = b""
         while not re.search(rb"[1-9]\d\d+/1000000", seen):  # The progress bar shows a hundred steps or more.
@@ -76,9 +76,11 @@ def test_idqn_saves_on_ctrl_c_and_resumes(tmp_path):
         training.communicate()
     before = mr.Store.load(tmp_path / "store")
 
-    run(f"{line} --steps {before.total_steps + 80} --resume", tmp_path)
+    changed = subprocess.run(command("idqn.py --resume --hidden 64", tmp_path), capture_output=True, text=True)
+    run(f"idqn.py --steps {before.total_steps + 80} --resume", tmp_path)
 
     after = mr.Store.load(tmp_path / "store")
+    assert changed.returncode == 1 and "has hidden=8, which cannot change" in changed.stderr
     assert training.returncode == 130 and after.total_steps == before.total_steps + 80
     assert (after.obs[before.is_step] == before.obs[before.is_step]).all()
 

@@ -37,6 +37,7 @@ class SingleAgentBuffer(Adapter):
         buffer: Self = cls._reading(store)
         buffer._sampler = AgentSampler(store, agent, seed=draw_seed(seed))
         buffer._infos = {}
+        buffer._last = None
         return buffer
 
     @property

@@ -5,6 +5,7 @@ import threading
 import numpy as np
 import pytest
 import torch
+from gymnasium import spaces
 
 import marl_replay as mr
 from envs import BitFlipping, Counting
@@ -16,7 +17,7 @@ from marl_replay.buffers import (
     SingleAgentBuffer,
     hindsight_sampler,
 )
-from tests.play import goal_reward
+from tests.play import goal_reward, one_life
 
 
 def recording(env=None, episodes=2):
@@ -226,3 +227,61 @@ def test_hindsight_on_a_recording():
     assert (batch["reward"][:, 0] == BitFlipping.compute_reward(batch["achieved_goal_next"], batch["goal"])).all()
     with pytest.raises(ValueError, match="reads a recording"):
         buffer.store_transitions(episodes(1))
+
+
+@pytest.mark.parametrize("inserts", [0, 2, 3, 4, 9])
+def test_the_mask_of_a_step_is_in_the_next_row(inserts):
+    memory, wanted = NStepBuffer(4, 0, 2, 1, 1), torch.ones(4, 2)
+    for t in range(inserts):
+        wanted[(t + 1) % 4] = mask = torch.tensor([t % 2, t / 16])
+        memory.insert(torch.zeros(2, 1), torch.zeros(2, 1), torch.zeros(2), mask)
+
+    assert torch.equal(memory.masks, wanted)
+
+
+def test_the_arrays_of_a_recording_are_flattened_as_its_batches_are():
+    seen = spaces.Dict(place=spaces.Discrete(2), speed=spaces.Box(0, 9, ()))
+    observations = [{"place": t % 2, "speed": t + 5} for t in range(3)]
+    memory = NStepBuffer.from_store(one_life(observations, [1, 2], "terminated", seen=seen, capacity=4))
+
+    assert memory.obs[:, 0].tolist() == [[1, 0, 5], [0, 1, 6], [1, 0, 7], [0, 0, 0]]
+    assert memory.actions[:, 0].tolist() == [[1, 0, 0], [0, 1, 0], [0, 0, 0], [0, 0, 0]]
+    assert (memory.rewards[:, 0].tolist(), memory.masks[:, 0].tolist()) == ([1, 2, 0, 0], [1, 1, 0, 1])
+
+
+@pytest.mark.parametrize("by", ["flags", "time limit"])
+def test_recent_state_is_zeros_once_the_episode_has_ended(by):
+    memory = MultiAgentBuffer(9, (1,), 2, 1)
+    index = memory.append_obs([[7]])
+    memory.append_effect((index, None, [0], [0], [by == "flags"]))
+    assert memory.recent_state().ravel().tolist() == [0, 0 if by == "flags" else 7]
+
+    memory.end_episode()
+    assert not memory.recent_state().any()
+
+    memory.append_obs([[8]])
+    assert memory.recent_state().ravel().tolist() == [0, 8]
+
+
+def test_the_single_agent_buffers_arrays_have_the_newest_row_at_i():
+    memory = SingleAgentBuffer(4, 1, 1)
+    for rows in (6, 3):
+        memory.reset()
+        for t in range(rows):
+            memory.enqueue([t], t % 2, [10 + t], 20 + t, {"t": t})
+            arrays = (memory.observations, memory.terminals, memory.actions, memory.rewards)
+            for back in range(min(t + 1, 4)):
+                row, old = memory.i - back, t - back
+                assert [array[row].item() for array in arrays] == [old, old % 2, 10 + old, 20 + old]
+                assert memory.info[row] == {"t": old}
+    assert not any(array.flags.writeable for array in (*arrays, memory.info))
+    assert SingleAgentBuffer.from_store(recording(), "agent_1").terminals[:4].tolist() == [0, 0, 1, 0]
+
+
+def test_the_sizes_of_the_originals_can_be_read():
+    memory = HindsightBuffer(105, 4, 2, 3, 10, None, per=False)
+    reading = HindsightBuffer.from_store(memory.store, None, goal_reward)
+
+    assert (memory.maxsize, memory.horizon, memory.nS, memory.nA, memory.nG) == (105, 10, 4, 2, 3)
+    assert (reading.horizon, reading.nS, reading.nA, reading.nG) == (None, 4, 2, 3)
+    assert DelayedBuffer(2, 3, 1, "cpu", 9).device == torch.device("cpu")

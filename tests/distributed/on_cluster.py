@@ -1,6 +1,7 @@
 """Tests on a real two-node Ray cluster. test_distributed.py runs them."""
 
 import ast
+import gc
 import os
 import pickle
 import signal
@@ -8,7 +9,9 @@ import threading
 import time
 
 import numpy as np
+import psutil
 import pytest
+from gymnasium import spaces
 from scipy import stats
 
 import marl_replay as mr
@@ -16,11 +19,13 @@ from envs import Counting
 from examples.local_ray import local_cluster
 from marl_replay import distributed
 from marl_replay.distributed.writer import Chunk
+from marl_replay.files import manifest
 from tests.compare import STEP_FIELDS, assert_same
 from tests.pages import program
 from tests.play import RandomPlay, live, numbers_store
 from tests.reference import tree
 from tests.released.test_format_1 import FORMAT_1
+from tests.store.test_damage import read_body, with_one_odd_value
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -306,3 +311,112 @@ def test_a_sharded_store_and_its_samplers_state_of_format_1_open_whole():
 
         assert every.obs.tolist() == [[1, 2, 11, 12]] * 2 and every.terminated[0].tolist() == [False, True] * 2
         assert np.allclose(batch.weight, 1 / batch.obs[0])  # Each step's priority was set to its observation.
+
+
+@pytest.mark.parametrize("bounds", ["equal", "each its own"])
+def test_a_shard_with_images_restarts(tmp_path, bounds):
+    shape = (84, 84, 4)
+    high = 255 if bounds == "equal" else np.random.default_rng(0).uniform(200, 255, shape).astype(np.float32)
+    like = numbers_store(seen=spaces.Box(0, high, shape, np.uint8 if bounds == "equal" else np.float32))
+    with sharded(like, 50, collectors=1, path=tmp_path / "live") as service:
+        writer = live(service.writer(0), [np.full(shape, 1), np.full(shape, 2)], ends="terminated")
+        writer.flush()
+        service.save()
+        gc.collect()
+
+        wait_for(kill_shard(service, 0))
+        live(writer, [np.full(shape, 3), np.full(shape, 4)]).flush()
+
+        assert distributed.AgentSampler(service).all().next_obs.max((1, 2, 3)).tolist() == [2, 4]
+
+
+@pytest.mark.parametrize("on_disk", [False, True])
+@pytest.mark.parametrize("emptied", ["ledger.json", "store/*cursors.npy"])
+def test_a_shard_restarts_from_what_the_death_of_its_node_has_left(tmp_path, emptied, on_disk):
+    with sharded(numbers_store(), collectors=1, path=tmp_path, on_disk=on_disk) as service:
+        writer = live(service.writer(0), [1, 2])
+        writer.flush()
+        service.save()
+        pid = service.stats()["shards"][0]["pid"]
+        os.kill(pid, signal.SIGSTOP)
+        next(tmp_path.glob(f"shard-0/{emptied}")).write_bytes(b"")
+        os.kill(pid, signal.SIGKILL)
+
+        writer.add({"a": 0}, {"a": 3}, {"a": 0}, {}, {})  # Its episode is broken off.
+        live(writer, [10, 11]).flush()
+
+        kept = [2] if emptied == "ledger.json" else []
+        assert distributed.AgentSampler(service).all().next_obs.tolist() == [*kept, 11]
+        assert service.stats()["lost_steps"] == 2 - len(kept)
+        assert len(list(tmp_path.glob("shard-0/damaged-*"))) == 1 - len(kept)
+
+
+def test_a_shard_that_cannot_open_its_store_yet_is_down_until_it_can(tmp_path):
+    with sharded(numbers_store(), collectors=1, path=tmp_path, on_disk=True) as service:
+        live(writer := service.writer(0), [1, 2]).flush()
+        pid = service.stats()["shards"][0]["pid"]
+        os.kill(pid, signal.SIGKILL)
+        wait_for(lambda: not psutil.pid_exists(pid))
+
+        with mr.Store.open(tmp_path / "shard-0/store"):
+            writer.add({"a": 0}, {"a": 3}, {"a": 0}, {}, {})
+            writer.rings.send()
+            wait_for(lambda: "cannot open its store" in repr(error_of(service._shards[0].stats.remote())))
+            assert service.stats()["down"] == [0]
+        writer.flush()
+
+        assert distributed.AgentSampler(service).all().next_obs.tolist() == [2, 3]
+
+
+def error_of(call):
+    import ray
+
+    try:
+        ray.get(call)
+    except ray.exceptions.RayError as error:
+        return getattr(error, "cause", error)
+
+
+def test_a_shard_that_was_killed_for_memory_is_down_like_any_other(ray, unequal, monkeypatch):
+    get, failures = ray.get, []
+
+    def get_or_fail(*arguments):
+        if failures and failures.pop():
+            raise ray.exceptions.OutOfMemoryError("The node was running low on memory.")
+        return get(*arguments)
+
+    monkeypatch.setattr(ray, "get", get_or_fail)
+    failures.append(True)
+    assert set(distributed.JointSampler(unequal).sample(100).obs[0]) <= set(range(10, 18))
+
+    with sharded(numbers_store(), collectors=1) as service:
+        failures += [True, False, True]  # The claim, and then the chunk.
+        live(service.writer(0), [1, 2]).flush()
+        assert not failures and (len(service), service.stats()["repeated_chunks"]) == (1, 1)
+
+
+def test_damage_to_a_saved_service_or_a_samplers_state_is_refused(tmp_path, unequal):
+    random = np.random.default_rng(0)
+    unequal.save(tmp_path)
+    body = read_body(tmp_path)
+    for plan in (None, {**body["plan"], "shards": 10**9}, {**body["plan"], "collectors": 3}, {"shards": 2}):
+        (tmp_path / "manifest.json").write_bytes(manifest.with_checksum({**body, "plan": plan}))
+        with pytest.raises(mr.CheckpointError, match="does not describe"):
+            distributed.ShardedStore.load(tmp_path)
+    (tmp_path / "manifest.json").write_bytes(manifest.with_checksum(body))
+    (tmp_path / "shard-1/store/1-group0.npy").unlink()
+    with pytest.raises(mr.CheckpointError, match="is missing"):
+        distributed.ShardedStore.load(tmp_path)
+
+    sampler = distributed.JointSampler(unequal, priority=mr.Priority())
+    sampler.sample(1)
+    state = sampler.state_dict()
+    for _ in range(60):
+        try:
+            sampler.load_state_dict(with_one_odd_value(state, random))
+        except ValueError as error:
+            assert "unchanged" in str(error)
+        batch = sampler.sample(20)
+        assert (batch.next_obs == batch.obs + 1).all()
+    with pytest.raises(MemoryError, match="the limit is"):
+        sampler.sample_sequences(10**6, 10**6)

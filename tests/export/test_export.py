@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 import marl_replay as mr
 from marl_replay import export
 from tests.compare import assert_same
-from tests.play import RandomPlay, one_life
+from tests.play import NUMBER, RandomPlay, numbers_store, one_life
 from tests.sampling.test_steps import counted
 
 
@@ -137,3 +137,39 @@ def test_a_missing_extra_gives_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "minari", None)
     with pytest.raises(ImportError, match=r'pip install ".\[minari\]"'):
         export.to_minari(one_life([1, 2]), "name")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_extras_and_a_state_are_read_from_the_infos_of_a_dataset_from_elsewhere():
+    import minari
+    from minari.data_collector import EpisodeBuffer
+
+    infos = {"with_reset": np.array([0, 7, 8]), "without": np.array([5, 6]), "state": np.array([10, 20, 30])}
+    flags = {"terminations": [False, True], "truncations": [False, False]}
+    episode = EpisodeBuffer(observations=np.array([1, 2, 3]), actions=[0, 1], rewards=[5, 6], infos=infos, **flags)
+    dataset = minari.create_dataset_from_buffers(
+        "infos-v0", [episode], observation_space=spaces.Discrete(9), action_space=spaces.Discrete(2)
+    )
+
+    store = export.from_minari(dataset, extras={"with_reset": NUMBER, "without": NUMBER}, state_space=NUMBER)
+
+    batch = mr.AgentSampler(store).all()
+    assert (batch.extras["with_reset"].tolist(), batch.extras["without"].tolist()) == ([7, 8], [5, 6])
+    assert batch.next_state.tolist() == [20, 30]
+    with pytest.raises(ValueError, match="infos of 'agent_0' have no 'other'"):
+        export.from_minari(dataset, extras={"other": NUMBER})
+
+
+@pytest.mark.parametrize("key", [3, "a/b", "", "."])
+def test_a_key_that_minari_cannot_hold_is_refused_by_name_or_survives(tmp_path, key):
+    odd, value = spaces.Dict({key: NUMBER}), {key: 4}
+    with pytest.raises(ValueError, match=f"observation space of 'a' has the key {key!r}"):
+        export.to_minari(one_life([(value,)] * 2, ends="terminated", seen=spaces.Tuple([odd])), "keys")
+    assert not any(tmp_path.iterdir())
+
+    store = numbers_store(state_space=odd, extras={key: NUMBER})
+    store.begin({"a": 1}, state=value)
+    store.add({"a": 0}, {"a": 2}, {"a": 0}, {"a": True}, {}, state=value, extras={"a": value})
+
+    batch = mr.AgentSampler(export.from_minari(export.to_minari(store, "keys"))).all()
+    assert batch.state == batch.extras == value

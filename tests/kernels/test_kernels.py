@@ -1,3 +1,4 @@
+import errno
 import os
 import shutil
 import subprocess
@@ -70,3 +71,16 @@ class Numbers(Bound):
 def test_an_array_of_another_type_cannot_be_bound(values):
     with pytest.raises(TypeError, match=r"Numbers\.values"):
         Numbers(values=values)
+
+
+def test_a_kernel_is_compiled_in_memory_if_the_cache_is_full(monkeypatch):
+    def full(*_):
+        raise OSError(errno.EDQUOT, os.strerror(errno.EDQUOT))
+
+    monkeypatch.setattr(caching.IndexDataCacheFile, "save", full)
+
+    @kernel
+    def twice(number: int) -> int:
+        return 2 * number
+
+    assert twice.run(4) == 8

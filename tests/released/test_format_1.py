@@ -91,3 +91,18 @@ def test_a_samplers_state_gives_the_batch_that_would_have_come_next(kind, priori
 
     assert sampler.state_dict() == saved["state"]
     assert digest(contents(sampler.sample(30))) == saved["next batch"]
+
+
+@pytest.mark.parametrize("options", [{}, {"mmap": True}, {"capacity": 9}], ids=str)
+def test_a_checkpoint_of_big_endian_spaces(options):
+    batch = mr.AgentSampler(mr.Store.load(FORMAT_1 / "big_endian", **options)).all()
+
+    assert batch.obs["small"].tolist() == [[2, 2], [3, 3]] and batch.reward.tolist() == [1.5, 2]
+    assert batch.next_obs["large"].tolist() == [[3] * 300, [4] * 300]
+
+
+def test_a_checkpoint_with_the_masks_of_a_multibinary_as_bools():
+    batch = mr.AgentSampler(mr.Store.load(FORMAT_1 / "multibinary_masks")).all()
+
+    assert batch.action_mask.dtype == bool
+    assert (batch.action_mask.tolist(), batch.next_action_mask.tolist()) == ([[0, 1, 1]], [[1, 0, 0]])

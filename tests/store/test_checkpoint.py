@@ -50,9 +50,7 @@ def test_a_copy_holds_the_same_steps_and_goes_on(tmp_path_factory, seed, calls, 
         play.store = pickle.loads(pickle.dumps(original))
     elif isinstance(how, int):
         play.store = mr.Store.load(path, capacity=how)
-        log, block = play.log, how // 2
-        lost = {key: rows - min(block, log.block) for key, rows in log.written.items()}
-        log.oldest = lambda x: max(log.written[x.lane, x.agent] - block, lost.get((x.lane, x.agent), 0), 0)
+        play.log.resize(how)
     else:
         play.store = mr.Store.load(path, mmap=how == "mmap")
 

@@ -15,8 +15,8 @@ OPTIONS = [{"delay": 0}, {"delay": 2}, {"delay": 1, "history": 3}, {"delay": 3, 
 class Watch:
     """Notes what each agent is shown before and after its steps."""
 
-    def __init__(self, env, options):
-        self.env = mr.delay_observations(mr.record(env, capacity=200), **options)
+    def __init__(self, env, options, **recording):
+        self.env = mr.delay_observations(mr.record(env, capacity=200, **recording), **options)
         self.samplers = {agent: mr.AgentSampler(self.env.store, agent, **options) for agent in self.env.store.agents}
         self.shown = {agent: ([], []) for agent in self.samplers}
 
