@@ -35,6 +35,8 @@ class Chunk:
 class _SendingRings(Rings):
     """Keeps a copy of each pending write that it commits, and sends them in chunks."""
 
+    can_rewrite = False
+
     def __init__(self, schema: Schema, shard: Any, seat: int, chunk: int, in_flight: int) -> None:
         super().__init__(schema, Backend())
         self.shard = shard

@@ -141,6 +141,8 @@ def from_minari(
     they declare are read from the episodes' infos, and so is "state" if they have a `state_space`.
     """
     minari = require("minari", "minari")
+    if not isinstance(options.get("extras") or {}, Mapping):
+        raise ValueError(f"extras must be a dict from name to space, but is {options['extras']!r}.")
     listed: Any = [datasets] if isinstance(datasets, str | minari.MinariDataset) else datasets
     sources: dict[Any, _Source] = {}
     for position, entry in enumerate(listed):

@@ -69,6 +69,7 @@ store_u8 = _storer(types.uint8)
 store_i32 = _storer(types.int32)
 store_i64 = _storer(types.int64)
 store_f32 = _storer(types.float32)
+store_f64 = _storer(types.float64)
 
 
 def record_reader(dtype: np.dtype, *, writes: bool) -> Any:

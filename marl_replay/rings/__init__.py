@@ -11,7 +11,6 @@ from marl_replay.rings.copying import (
     restore,
     set_cursors,
 )
-from marl_replay.rings.fast_path import STEADY
 from marl_replay.rings.index import agent_of, count_of, encode_index, lane_of
 from marl_replay.rings.pages import sparse_zeros, use_huge_pages, zeros
 from marl_replay.rings.pending import ADD, AMEND, BEGIN, CHAIN, CLEAR, END, PendingWrites, no_episode, pending_dtype
@@ -44,7 +43,6 @@ __all__ = [
     "PIECE_NBYTES",
     "ROW",
     "SETTINGS",
-    "STEADY",
     "WORDS_PER_CURSOR",
     "Backend",
     "ColumnStorage",

@@ -34,14 +34,13 @@ from marl_replay.kernels import (
     object_at,
     offsets_are_right,
     signed,
+    store_f64,
     store_i64,
+    store_u8,
 )
 from marl_replay.rings.pending import ADD, PendingArrays, PendingWrites
 
-# What `stage_dicts` returns.
-DECLINED = 0
-STEADY = 1  # The step is staged, and no agent has ended.
-FLAGGED = 2  # The step is staged, and some agent has ended.
+DECLINED = -1
 
 _MOST_AXES = 6
 _EXPECTED = np.dtype(
@@ -169,7 +168,10 @@ def stage_dicts(
     terminations: Object,
     truncations: Object,
 ) -> int:
-    """Fill the first pending write with a step in which each agent is in the first three dicts, or in none."""
+    """Fill the first pending write with a step in which each agent is in the first three dicts, or in none.
+
+    Returns the number of agents that it flags, or `DECLINED`.
+    """
     known = path.known
     pending = path.pending
     entries_left = 0
@@ -180,7 +182,7 @@ def stage_dicts(
         entries_left += dict_size(address_of(given))
     pending.operation[0] = ADD
     pending.lane[0] = lane
-    result = STEADY
+    flagged = 0
     for agent in range(len(path.names)):
         name = path.names[agent]
         action = dict_item(address_of(actions), name)
@@ -196,7 +198,7 @@ def stage_dicts(
             raised = flag == known.true or flag == known.numpy_true
             entries_left -= raised or flag == known.false or flag == known.numpy_false
             flags[0, agent] = raised
-            result = FLAGGED if raised else result
+        flagged += pending.terminated[0, agent] | pending.truncated[0, agent]
 
         kind = object_at(reward).type
         is_float = (kind == known.float_type) | (kind == known.float64_type) | (kind == known.float32_type)
@@ -220,7 +222,7 @@ def stage_dicts(
                 if not data:
                     return DECLINED
                 copy(pending.address + wanted.offset, data, wanted.nbytes)
-    return DECLINED if entries_left else result
+    return DECLINED if entries_left else flagged
 
 
 @kernel
@@ -247,13 +249,15 @@ def stage_arrays(
     for lane in range(lanes):
         pending.operation[lane] = ADD
         pending.lane[lane] = lane
-        for agent in range(agents):
+        shift = lane * pending.nbytes
+        for agent in range(agents):  # By address, since the views cannot tell that a write's agents lie side by side.
             i = lane * agents + agent
-            pending.reward[lane, agent] = load_f32(singles + 4 * i) if singles else load_f64(doubles + 8 * i)
-            pending.terminated[lane, agent] = load_u8(terminated + i)
-            pending.truncated[lane, agent] = load_u8(truncated + i)
-            pending.given[lane, agent] = True
-        values = pending.address + lane * pending.nbytes
+            reward = load_f32(singles + 4 * i) if singles else load_f64(doubles + 8 * i)
+            store_f64(address_of(pending.reward) + shift + 8 * agent, reward)
+            store_u8(address_of(pending.terminated) + shift + agent, load_u8(terminated + i) != 0)
+            store_u8(address_of(pending.truncated) + shift + agent, load_u8(truncated + i) != 0)
+            store_u8(address_of(pending.given) + shift + agent, 1)
+        values = pending.address + shift
         copy(values + action.offset, action_data + lane * action_nbytes, action_nbytes)
         copy(values + observation.offset, observation_data + lane * observation_nbytes, observation_nbytes)
     return True

@@ -40,6 +40,9 @@ class Rings:
         identity: differs between any two stores, also between a store and its copy. A forked process keeps it.
     """
 
+    can_rewrite = True
+    """False if the steps that it is given go on to another store."""
+
     tables: dict[str, np.ndarray]
     arrays: RingArrays
     pending: PendingWrites
@@ -157,11 +160,25 @@ class Rings:
 
     def stage_plain_dicts(
         self, lane: int, actions: Any, observations: Any, rewards: Any, terminations: Any, truncations: Any
-    ) -> int:
-        """Fill the first pending write from a step's dicts. Returns `STEADY`, `FLAGGED`, or 0 if it declines them."""
+    ) -> bool:
+        """Fill the first pending write from the five dicts of a step, if the fast path takes them."""
         if self.fast_path is None:
-            return DECLINED
-        return stage_dicts.run(self.fast_path, lane, actions, observations, rewards, terminations, truncations)
+            return False
+        return (
+            stage_dicts.run(self.fast_path, lane, actions, observations, rewards, terminations, truncations) != DECLINED
+        )
+
+    def add_if_plain(
+        self, lane: int, ending: int, actions: Any, observations: Any, rewards: Any, terminations: Any, truncations: Any
+    ) -> bool:
+        """Store a step, if the fast path takes it and it flags `ending` agents. It takes the lock itself."""
+        if self.fast_path is None or self.backend.is_locked_here():
+            return False
+        with self.lock:
+            flagged = stage_dicts.run(self.fast_path, lane, actions, observations, rewards, terminations, truncations)
+            if flagged == ending:
+                self.commit()
+        return flagged == ending
 
     def stage_plain_arrays(
         self, actions: Any, observations: Any, rewards: Any, terminations: Any, truncations: Any

@@ -192,7 +192,8 @@ class Sampler:
         """
         length = whole_number("length", length, 1)
         burn_in = whole_number("burn_in", burn_in, 0)
-        batch_size = self._checked_size(batch_size, burn_in + length)
+        if type(batch_size) is not int or not 0 < batch_size * (burn_in + length) <= self._fetcher.few_cells:
+            batch_size = self._checked_size(batch_size, burn_in + length)
 
         def fetch(picks: Picks, weights: np.ndarray | None) -> Batch:
             return self._fetcher.sequences(picks, weights, burn_in, length)

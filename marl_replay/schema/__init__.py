@@ -23,7 +23,7 @@ from marl_replay.schema.environments import (
     layers,
     store_arguments,
 )
-from marl_replay.schema.masks import FREE, MaskSpec, mask_space, split_mask
+from marl_replay.schema.masks import FREE, MaskSpec, has_size_of_one_mask, split_mask
 from marl_replay.schema.schema import Schema, make_schema, ring_size_for
 from marl_replay.schema.spaces import MASK, Agent, DoesNotFit, Leaf, SpaceSpec, array_space
 from marl_replay.schema.tables import (
@@ -78,12 +78,12 @@ __all__ = [
     "describe",
     "flags_by_agent",
     "has_parts_for_agents",
+    "has_size_of_one_mask",
     "kind_of",
     "layers",
     "leaves_of",
     "make_schema",
     "map_tree",
-    "mask_space",
     "partition",
     "refusal",
     "ring_size_for",

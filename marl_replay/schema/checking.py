@@ -71,12 +71,12 @@ def as_reward(value: Any, agent: Agent) -> float:
 
 def as_flag(value: object, label: str, agent: Agent) -> bool:
     """A missing flag, None, is false."""
-    is_plain = value is None or isinstance(value, bool | np.bool_)
+    is_plain = value is None or isinstance(value, (bool, np.bool_))
     return bool(value if is_plain else scalar(bool, value, label, (agent,)))
 
 
 def by_agent(label: str, values: Any) -> Mapping[Any, Any]:
-    if not isinstance(values, dict | Mapping):
+    if type(values) is not dict and not isinstance(values, Mapping):
         raise refusal(f"{label} must be a dict by agent, but is a {type(values).__name__}")
     return values
 

@@ -148,6 +148,17 @@ def _is_tuple_of_masks(example: Any, sub_actions: int, is_binary: bool) -> bool:
         return True
 
 
+def has_size_of_one_mask(value: Tree, action_space: spaces.Space) -> bool:
+    """Whether all its arrays together have as many elements as a mask of this action space."""
+
+    def size(part: Tree) -> int:
+        if isinstance(part, Mapping | tuple | list):
+            return sum(map(size, part.values() if isinstance(part, Mapping) else part))
+        return 0 if part is None else math.prod(getattr(part, "shape", ()))
+
+    return size(value) == sum(part.size for part in _parts_of_action(action_space, FREE))
+
+
 def split_mask(space: spaces.Space, observation: Tree) -> tuple[Tree, Tree]:
     """An observation as its space declares it, and the mask that it has beyond that, or None."""
     if type(observation) is np.ndarray or not isinstance(observation, Mapping) or MASK not in observation:

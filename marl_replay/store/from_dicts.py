@@ -1,5 +1,6 @@
 """Checks a call's dicts, and copies their values into a pending write."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeAlias
 
@@ -39,7 +40,7 @@ class Step(NamedTuple):
 
 
 def checked_infos(infos: AgentDict | None) -> AgentDict:
-    is_empty = infos is None or (isinstance(infos, list | tuple) and not infos)
+    is_empty = infos is None or (isinstance(infos, (list, tuple)) and not infos)
     return _NOTHING if is_empty else by_agent("infos", infos)
 
 
@@ -138,7 +139,7 @@ def _check_agents(pending: PendingWrites, **dicts: AgentDict) -> None:
 
 def _info_of(infos: AgentDict, agent: Agent) -> Mapping[str, Any]:
     info = infos.get(agent)
-    if isinstance(info, dict | Mapping):
+    if type(info) is dict or isinstance(info, Mapping):
         return info
     if isinstance(info, np.ndarray) or info:
         raise refusal(f"info of {agent!r} must be a dict, but is a {type(info).__name__}")
@@ -159,6 +160,13 @@ def _put_observation(pending: PendingWrites, write: int, agent: Agent, observati
     _put(pending, write, "obs", number, agent, observation)
     if schema.specs["mask"][number]:
         _put(pending, write, "mask", number, agent, _info_of(infos, agent).get(MASK) if mask is None else mask)
+    elif mask is not None or (schema.info_masks and _has_mask_only_in_info(schema, agent, infos)):
+        problem = f"The action_mask of {agent!r} is not stored, since the store's first begin showed none of its shape"
+        warnings.warn(f"{problem}. Put one into that call's infos, even if the agent does not act yet.", stacklevel=1)
+
+
+def _has_mask_only_in_info(schema: Schema, agent: Agent, infos: AgentDict) -> bool:
+    return schema.mask_in_obs(schema.numbers[agent]) is None and _info_of(infos, agent).get(MASK) is not None
 
 
 def _put_extras(pending: PendingWrites, write: int, agent: Agent, given: Mapping[str, Any], infos: AgentDict) -> None:

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from marl_replay.rings import ADD, AMEND, BEGIN, CHAIN, END
-from marl_replay.schema import Agent, Tree
+from marl_replay.rings import ADD, AMEND, BEGIN, CHAIN, END, rewrite, rows_between
+from marl_replay.schema import Agent, Tree, refusal
 from marl_replay.store.from_arrays import stage_field, stage_lanes, stage_steps
 from marl_replay.store.from_dicts import Step, stage_observations, stage_step
 from marl_replay.store.store import Store
@@ -20,6 +20,16 @@ def amend(
     with rings.lock_for_writing():
         stage_observations(rings.pending, AMEND, lane, {agent: observation}, {agent: info}, state)
         rings.commit()
+
+
+def amend_reward(store: Store, agent: Agent, reward: float, lane: int) -> None:
+    """Replace the reward of an agent's newest step."""
+    rings = store.rings
+    number = rings.schema.numbers[agent]
+    head = int(rings.cursors["head"][lane, number])
+    if not abs(reward) <= np.finfo(np.float32).max:
+        raise refusal(f"reward of {agent!r} is {reward}, not a finite float32")
+    rewrite(rings, rows_between(number, lane, head - 2, head - 1), np.array([reward], np.float32), {})
 
 
 def truncate(store: Store, agents: Iterable[Agent], lane: int) -> None:

@@ -4,10 +4,11 @@ import copy
 import math
 from typing import Any
 
+from gymnasium import spaces
 from pettingzoo.utils.wrappers import BaseWrapper
 
-from marl_replay.schema import Agent, Tree, as_reward, refusal, to_numpy
-from marl_replay.store import amend
+from marl_replay.schema import MASK, Agent, Tree, as_reward, refusal, split_mask, to_numpy
+from marl_replay.store import amend, amend_reward
 from marl_replay.wrappers.base import Move, Recorder
 
 
@@ -90,12 +91,30 @@ class AECRecorder(Recorder, BaseWrapper):
         self._compare(agent, move.reward, shown)
         return move.reward
 
+    def _settle_reward(self, agent: Agent, stored: float) -> None:
+        """On its closing turn, `last()` may show an agent another reward than could be known when it ended."""
+        shown = self._reward_shown(agent)
+        if shown is not None and shown != stored and not self._rewards_pay and self.store.rings.can_rewrite:
+            amend_reward(self.store, agent, shown, self._lane)
+        else:
+            self._compare(agent, stored, shown)
+
+    def _first_infos(self, seen: dict[Agent, Any]) -> Any:
+        """The store's first begin settles the masks. If those come beside the observations, show it everyone's."""
+        schema = self.store.rings.schema
+        infos = dict(self.env.infos)
+        if any(split_mask(schema.observation_spaces[agent], own)[1] is not None for agent, own in seen.items()):
+            for agent in self._numbers.keys() & set(self.env.agents) - seen.keys():
+                if not isinstance(schema.action_spaces[agent], spaces.Discrete):  # Then its mask's shape is known.
+                    infos[agent] = {MASK: split_mask(schema.observation_spaces[agent], self.env.observe(agent))[1]}
+        return infos
+
     def _compare(self, agent: Agent, stored: float, shown: float | None) -> None:
         if shown is not None and not math.isclose(stored, shown, rel_tol=1e-4, abs_tol=1e-5):
             self._warn_once(
                 "reward",
                 f"env.rewards paid {agent!r} {stored:g} since its last move, but env.last() shows {shown:g}. "
-                "What env.rewards pays is stored.",
+                "The first is stored.",
             )
 
     def _store_turn(self, begin: bool) -> None:
@@ -109,7 +128,7 @@ class AECRecorder(Recorder, BaseWrapper):
             # What an ended agent sees may depend on whose turn it is. Keep what it is shown on its own.
             state, reward = self._ended.pop(selected)
             if not starts:
-                self._compare(selected, reward, self._reward_shown(selected))
+                self._settle_reward(selected, reward)
                 self._shown[selected] = env.observe(selected)
                 if self._shown[selected] is not None:
                     amend(store, selected, self._shown[selected], env.infos.get(selected), state, self._lane)
@@ -119,7 +138,9 @@ class AECRecorder(Recorder, BaseWrapper):
         self._shown.update(seen)
         state = self._state(all_terminated=self._terminated.issuperset(seen))
         if begin or not self._moves:
-            store.begin(seen, env.infos, state=state, lane=self._lane)
+            store.begin(
+                seen, env.infos if store.rings.started else self._first_infos(seen), state=state, lane=self._lane
+            )
             return
         moves = {agent: self._moves.pop(agent) for agent in due}
         rewards = {agent: self._reward_to_store(agent, move) for agent, move in moves.items()}

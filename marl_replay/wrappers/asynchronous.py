@@ -8,6 +8,7 @@ from typing import Any
 
 from pettingzoo.utils.wrappers import BaseParallelWrapper
 
+from marl_replay.common import names_in_words
 from marl_replay.schema import Agent, as_reward, by_agent, refusal
 from marl_replay.store import truncate
 from marl_replay.wrappers.base import Move, Recorder
@@ -54,11 +55,18 @@ class AsynchronousRecorder(Recorder, BaseParallelWrapper):
         observations, rewards, terminations, truncations, infos = result = self.env.step(actions)
         self._moves.update(new_moves)
         for agent, move in self._moves.items():
-            move.reward += as_reward(by_agent("rewards", rewards).get(agent, 0), agent)
+            if (reward := by_agent("rewards", rewards).get(agent)) is not None:
+                move.reward += as_reward(reward, agent)
             move.duration += 1
         terminated = self._flagged("termination", terminations)
         truncated = self._flagged("truncation", truncations)
         self._ask(observations, terminated | truncated)
+        # With nobody listed, and nothing shown or flagged either, this may be a step at which nobody is asked.
+        is_over = not self.env.agents and (observations or terminated or truncated)
+        if is_over and (left := [agent for agent in self._moves if agent not in terminated | truncated]):
+            problem = f"env.agents is empty, but {names_in_words(left)} has no flag in terminations or truncations"
+            self._warn_once("left", f"{problem}. That counts as a truncation.")
+            truncated.update(left)
         if self._moves:
             self._add(observations, terminated, truncated, infos)
         elif self._asked:  # The recorded agents were all gone.

@@ -132,7 +132,7 @@ class Recorder:
         if any(to_numpy(values).shape[lead:] == (agents,) for values in scalars):
             raise refusal(
                 f"This environment has Tuple spaces and a reward or flag for each of {agents} agents. Name them: "
-                f"mr.record(env, ..., agents={[f'agent_{i}' for i in range(agents)]})"
+                f"mr.record(env, ..., agents={[f'agent_{i}' for i in range(agents)]}), or --agents on the command line"
             )
 
     def _warn_once(self, topic: str, message: str) -> None:

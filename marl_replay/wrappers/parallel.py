@@ -5,7 +5,6 @@ from typing import Any
 from pettingzoo.utils.wrappers import BaseParallelWrapper
 
 from marl_replay.common import names_in_words
-from marl_replay.rings import STEADY
 from marl_replay.schema import by_agent, refusal
 from marl_replay.wrappers.base import FAILED, WHOLE, Recorder
 
@@ -19,7 +18,7 @@ class ParallelRecorder(Recorder, BaseParallelWrapper):
     _acting: list[Any]
     """The agents that are alive in the store."""
     _listed: int
-    """How many `env.agents` had."""
+    """The length of `env.agents` before the next step, or 0 if that step cannot take the fast path."""
 
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         return self._attempt(self._reset, seed, options)
@@ -33,8 +32,11 @@ class ParallelRecorder(Recorder, BaseParallelWrapper):
         by_agent("observations", observations)
         first = {agent: observations[agent] for agent in agents if agent in self._numbers and agent in observations}
         self.store.begin(first, infos, state=self._state(), lane=self._lane)
-        self._acting = [agent for agent in self._numbers if agent in first]
-        self._listed = len(self.env.agents)
+        self._note_agents()
+
+    def _note_agents(self) -> None:
+        self._acting = self._living(self._lane)
+        self._listed = len(self.env.agents) if self._acting and self._state_spec is None else 0
 
     def step(self, actions: dict[Any, Any]) -> Any:
         # This runs with caches cold from the environment's step, so the common case is kept short.
@@ -47,18 +49,19 @@ class ParallelRecorder(Recorder, BaseParallelWrapper):
             plain = type(action) in WHOLE and choices[agent][0] <= action < choices[agent][1]
             moves[agent] = action if plain else self._copy_action(agent, action)
         self._blocked = FAILED
+        env = self.env
         try:
-            observations, rewards, terminations, truncations, infos = result = self.env.step(actions)
-            rings = self.store.rings
-            if moves and self._state_spec is None and type(infos) is dict and len(self.env.agents) == self._listed:
-                with rings.lock_for_writing():
-                    staged = rings.stage_plain_dicts(
-                        self._lane, moves, observations, rewards, terminations, truncations
-                    )
-                    if staged == STEADY:
-                        rings.commit()
-                        self._blocked = None
-                        return result
+            observations, rewards, terminations, truncations, infos = result = env.step(actions)
+            listed = len(env.agents)
+            if self._listed and type(infos) is dict and (listed == self._listed or not listed):  # Nobody ends, or all.
+                ending = 0 if listed else len(moves)
+                rings = self.store.rings
+                if rings.add_if_plain(self._lane, ending, moves, observations, rewards, terminations, truncations):
+                    if ending:
+                        self._acting = []
+                        self._listed = 0
+                    self._blocked = None
+                    return result
         except BaseException:
             self._abandon()
             raise
@@ -81,7 +84,7 @@ class ParallelRecorder(Recorder, BaseParallelWrapper):
             return
         unflagged = [agent for agent in moves if agent not in terminated and agent not in truncated]
         if left := [agent for agent in unflagged if agent not in listed]:
-            self._warn_once("left", f"{names_in_words(left)} left env.agents without a flag: a truncation. {_ADVICE}.")
+            self._warn_once("left", f"{names_in_words(left)} left env.agents without a flag. {_ADVICE}.")
             truncated.update(left)
         if unseen := [agent for agent in unflagged if observations.get(agent) is None]:
             raise refusal(f"observation of {names_in_words(unseen)} is missing, though the agent is alive. {_ADVICE}")
@@ -97,5 +100,4 @@ class ParallelRecorder(Recorder, BaseParallelWrapper):
             extras=self._extras,
             lane=self._lane,
         )
-        self._acting = self._living(self._lane)
-        self._listed = len(self.env.agents)
+        self._note_agents()

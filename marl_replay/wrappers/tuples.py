@@ -8,7 +8,17 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorWrapper
 
 from marl_replay.common import names_in_words
-from marl_replay.schema import MASK, Agent, DoesNotFit, SpaceSpec, Tree, convert, map_tree, refusal, to_numpy
+from marl_replay.schema import (
+    MASK,
+    Agent,
+    DoesNotFit,
+    Tree,
+    convert,
+    has_size_of_one_mask,
+    map_tree,
+    refusal,
+    to_numpy,
+)
 from marl_replay.store import Step, add_to_lanes
 from marl_replay.wrappers import vector_api
 from marl_replay.wrappers.base import Recorder
@@ -33,10 +43,23 @@ class _TupleRecorder(Recorder):
         infos: dict[Agent, Any] = {agent: {} for agent in self._numbers}
         for key in info.keys() & {MASK, *self._extra_specs}:
             value = info[key]
-            is_split = _length(value) == len(infos) and not _is_one_value(self._extra_specs.get(key), value)
+            is_split = _length(value) == len(infos) and not self._is_one_value(key, value)
             for position, own in enumerate(infos.values()):
                 own[key] = value[position] if is_split else value
         return infos
+
+    def _is_one_value(self, key: str, value: Any) -> bool:
+        """Whether a sequence is one agent's mask or extra."""
+        if key not in self._extra_specs:
+            is_complete = all(part is not None for part in value)
+            is_flat = _length(value[0]) is None and not isinstance(value[0], Mapping)
+            fits_each = all(has_size_of_one_mask(value, spec.space) for spec in self._action_specs.values())
+            return is_complete and (is_flat or fits_each)
+        try:
+            self._extra_specs[key].convert(value)
+        except DoesNotFit:
+            return False
+        return True
 
     def _as_step(self, moves: dict[Agent, Tree], observation: Any, scalars: Any, info: Any, extras: Any) -> Step:
         """`scalars` are the reward and the two flags."""
@@ -54,17 +77,6 @@ class _TupleRecorder(Recorder):
 
 def _length(value: Any) -> int | None:
     return len(value) if isinstance(value, tuple | list) or getattr(value, "ndim", 0) > 0 else None
-
-
-def _is_one_value(spec: SpaceSpec | None, value: Any) -> bool:
-    """Whether this is one value of an extra's space, or without a space one mask."""
-    if spec is None:
-        return value[0] is not None and _length(value[0]) is None and not isinstance(value[0], Mapping)
-    try:
-        spec.convert(value)
-    except DoesNotFit:
-        return False
-    return True
 
 
 class TupleRecorder(_TupleRecorder, gymnasium.Wrapper):

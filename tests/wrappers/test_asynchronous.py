@@ -87,3 +87,12 @@ def test_a_delay_counts_the_agents_own_actions():
         seen = watch.env.step({agent: int(seen[agent].sum()) % 3 for agent in watch.env.agents})[0]
 
     watch.check()
+
+
+def test_an_episode_that_ends_without_flags_is_truncated_with_a_warning():
+    inner = Scripted(FIRST, ("", {}, {"a": 1, "b": None}, {}, {}), ("", {"a": 2, "b": 20}, {"a": 3, "b": 5}, {}, {}))
+
+    with pytest.warns(UserWarning, match="'a', 'b' has no flag"):
+        store = play(inner, turn_based=True)
+
+    assert steps_of(store, "a") == [(1, 4, 2, 0.5)] and steps_of(store, "b") == [(10, 5, 20, 0.5)]

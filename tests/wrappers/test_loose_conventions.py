@@ -246,3 +246,34 @@ def test_short_floats_are_numbers(name, library):
     sampler.update_priorities([0], short([4.0]))
 
     assert steps_of(store, "a") == [(1, 0.5, 3, 0.5)] and sampler.priorities([0]).tolist() == [4]
+
+
+def test_a_final_reward_that_only_the_closing_turn_shows_is_stored():
+    class OwnLast(Turns):
+        def last(self, observe=True):
+            seen, _, ends, *rest = super().last(observe)
+            return seen, {"A": 1, "B": -1, "C": 0}[self.agent_selection] * ends, ends, *rest
+
+    store = play_turns(OwnLast([("A", 1, {}), ("B", 2, {})]))
+
+    assert mr.AgentSampler(store, ["A", "B"]).all().reward.tolist() == [1, -1]
+
+
+def test_in_a_game_the_masks_of_those_who_move_later_are_stored_too():
+    inner = Turns(GAME)
+    masks = {"A": [0, 1], "B": [0, 1, 2], "C": [1, 0]}
+    inner.action_space = lambda agent: spaces.MultiBinary(3) if agent == "B" else spaces.Discrete(2)
+    inner.observe = lambda agent: {"observation": 1, "action_mask": masks[agent]}
+    env = mr.record(inner, capacity=9)
+    env.reset()
+    env.step(1)
+
+    assert mr.AgentSampler(env.store, "B").latest().action_mask.tolist() == [0, 1, 2]
+
+
+def test_a_mask_that_the_store_has_no_place_for_gets_a_warning():
+    store = mr.Store(dict.fromkeys("ab", NUMBER), {"a": spaces.Discrete(2), "b": spaces.MultiBinary(2)}, 9)
+    store.begin({"a": 1}, {"a": {"action_mask": [0, 1]}})
+
+    with pytest.warns(UserWarning, match="action_mask of 'b' is not stored"):
+        store.add({"a": 1}, SECOND, PAY, {}, {}, {"b": {"action_mask": [0, 2]}})

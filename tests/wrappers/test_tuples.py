@@ -159,3 +159,20 @@ def test_what_cannot_work_is_refused():
             mr.record(env, capacity=50, agents=names)
     with pytest.raises(ValueError, match="delay_observations does not work on a Tuple"):
         mr.delay_observations(mr.record(Pair(), capacity=50, agents=NAMES), 1)
+
+
+@pytest.mark.parametrize(
+    ("given", "second"),
+    [(([0, 1], [1, 0, 1]), [0, 1]), ((([0, 1], [1, 0, 1]), ([1, 0], [1, 0, 1])), [1, 0])],
+    ids=["everyone's", "each its own"],
+)
+def test_the_action_space_tells_whose_a_mask_of_two_parts_is(given, second):
+    inner = Pair()
+    inner.action_space = spaces.Tuple([spaces.MultiDiscrete([2, 3])] * 2)
+    inner.reset = lambda **_: (inner.observation_space.sample(), {"action_mask": given})
+    env = mr.record(inner, capacity=9, agents=NAMES)
+    env.reset()
+
+    two, three = mr.JointSampler(env.store).latest().action_mask
+
+    assert (two.tolist(), three.tolist()) == ([[0, 1], second], [[1, 0, 1]] * 2)
