@@ -1,6 +1,7 @@
 """The user's Ray."""
 
 import time
+import warnings
 from typing import Any
 
 from marl_replay.common import require
@@ -37,6 +38,7 @@ def will_pass(error: BaseException) -> bool:
     """Whether to repeat a call that Ray has retried for as long as it would. If so, this first waits a moment."""
     passes = _was_killed(error) or isinstance(getattr(error, "cause", None), ShardUnavailable)
     if passes:
+        warnings.warn(f"Waiting for a shard: {getattr(error, 'cause', type(error).__name__)}", stacklevel=1)
         time.sleep(_PAUSE_SECONDS)
     return passes
 

@@ -3,7 +3,6 @@
 import functools
 import os
 import pickle
-import shutil
 import time
 import warnings
 from collections.abc import Callable
@@ -20,7 +19,7 @@ from marl_replay.distributed.ledger import Ledger, Seat
 from marl_replay.distributed.source import Source
 from marl_replay.distributed.writer import Chunk
 from marl_replay.errors import CheckpointError
-from marl_replay.files import LIVE, create_on_disk, damaged, saved_kind
+from marl_replay.files import LIVE, create_on_disk, damaged, is_vacant, saved_kind
 from marl_replay.rings import BEGIN, CLEAR, Backend, Rings, pending_dtype
 from marl_replay.schema import Schema
 from marl_replay.store import Store
@@ -81,13 +80,10 @@ class Shard:
         except (OSError, RuntimeError, MemoryError) as error:  # Such as a lock that the dying process still holds.
             raise ShardUnavailable(f"The shard cannot open its store: {error}") from None
 
-    def _place_of(self, name: str) -> Path | None:
-        return next((place for place in (self.home, self._setup.seed_from) if place and (place / name).exists()), None)
-
     def _saved_store(self) -> Store:
         schema = self._setup.schema
-        place = self._place_of("store/manifest.json")
-        if place is None:
+        places = (place for place in (self.home, self._setup.seed_from) if place and not is_vacant(place / "store"))
+        if (place := next(places, None)) is None:
             return self._new_store()
         store = (Store.open if saved_kind(place / "store") == LIVE else Store.load)(place / "store")
         if _outline(store.rings.schema) != _outline(schema):
@@ -98,7 +94,6 @@ class Shard:
     def _new_store(self) -> Store:
         if not (self._setup.on_disk and self.home):
             return Store.from_rings(Rings(self._setup.schema, Backend()))
-        shutil.rmtree(self.home / "store", ignore_errors=True)  # The last start died before it had a manifest.
         return Store.from_rings(create_on_disk(self._setup.schema, self.home / "store"))
 
     def _store_or_new(self) -> Store:
@@ -111,7 +106,7 @@ class Shard:
             return self._new_store()
 
     def _saved_ledger(self) -> Ledger:
-        place = self._place_of(LEDGER)
+        place = next((own for own in (self.home, self._setup.seed_from) if own and (own / LEDGER).exists()), None)
         if place is None:
             return Ledger([Seat() for _ in range(self._setup.seats)])
         ledger = Ledger.read(place, self._setup.seats)

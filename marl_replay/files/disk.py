@@ -78,17 +78,23 @@ class _Turns:
 
 
 class _MappedFiles(Backend):
-    """`to_keep` says which of the arrays' files are there already, by the beginnings of their names."""
+    """One `.npy` file for each array.
+
+    Attributes:
+        existing: the arrays' files are there already.
+        may_be_unsettled: the store holds nothing, and may have died while its first begin was settling the masks.
+    """
 
     durable = True
+    may_be_unsettled = False
     lock: _Turns
 
-    def __init__(self, directory: Path, to_keep: tuple[str, ...]) -> None:
+    def __init__(self, directory: Path, existing: bool) -> None:
         if sys.platform == "win32":
             raise ValueError("A store on disk needs Linux or macOS. Use store.save instead.")
         super().__init__(warns_of_size=False)
         self.directory = directory
-        self.to_keep = to_keep
+        self.existing = existing
         self._pages: dict[str, np.ndarray] = {}
         self.lock = _Turns(self.thread_lock, directory)
         self._only_writer = FileLock(directory / "writer.lock", create=True)
@@ -110,7 +116,10 @@ class _MappedFiles(Backend):
 
     def array(self, name: str, shape: tuple[int, ...], dtype: np.dtype, streams: int = 1) -> np.ndarray:
         file = self.file_of(name)
-        if not name.startswith(self.to_keep):
+        is_unsettled = (
+            self.may_be_unsettled and name.startswith(("masks", "stage")) and not npy.fits(file, shape, dtype)
+        )
+        if not self.existing or is_unsettled:
             _create(file, npy.header(shape, dtype), math.prod(shape) * dtype.itemsize)
         with npy.open_checked(file, shape, dtype, "r+b")[0] as stream:
             _fill_holes(file, stream.fileno())
@@ -118,7 +127,7 @@ class _MappedFiles(Backend):
         return npy.data_of(self._pages[name], shape, dtype)
 
     def schema_changed(self, schema: Schema) -> None:
-        if not self.to_keep:
+        if not self.existing:
             write_manifest(self.directory, LIVE, schema)
 
     def _follow(self) -> None:
@@ -187,7 +196,7 @@ def create_on_disk(schema: Schema, path: str | os.PathLike[str]) -> Rings:
     if not is_vacant(directory):
         raise FileExistsError(f"{path} exists and is not empty. To go on with a store there, use Store.open.")
     directory.mkdir(parents=True, exist_ok=True)
-    files = _MappedFiles(directory, to_keep=())
+    files = _MappedFiles(directory, existing=False)
     try:
         return Rings(schema, files)
     except BaseException:
@@ -201,7 +210,7 @@ def create_on_disk(schema: Schema, path: str | os.PathLike[str]) -> Rings:
 def reopen_on_disk(path: str | os.PathLike[str]) -> Rings:
     directory = as_path(path)
     read_manifest(directory, LIVE)  # Leave no lock file in a directory that is not ours.
-    files = _MappedFiles(directory, to_keep=("",))
+    files = _MappedFiles(directory, existing=True)
     try:
         with files.lock:
             return _reopen(files)
@@ -218,11 +227,9 @@ def _reopen(files: _MappedFiles) -> Rings:
     except OSError as error:
         raise files.too_large(schema.nbytes, error) from None
     settings["version"] = (int(settings["version"][0]) + 1) % 2**62  # This tells a closed store of its new writer.
-    if not (cursors["head"].any() or cursors["episodes"].any() or settings["writing"].any()):
-        # It holds nothing, and may have died while settling its masks. Their files and the stage are made anew.
-        files.to_keep = ("cursors", "settings", "group", "state", "episode")
+    files.may_be_unsettled = not (cursors["head"].any() or cursors["episodes"].any() or settings["writing"].any())
     rings = Rings(schema, files)
-    files.to_keep = ()
+    files.existing = False
     _finish_last_commit(rings, files)
     check_rows(rings, files.file_of)
     return rings

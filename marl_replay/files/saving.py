@@ -14,18 +14,29 @@ from marl_replay.files.atomic import sync
 from marl_replay.files.cursors import as_integers, packed_starts, rows_per_member
 from marl_replay.files.manifest import CHECKPOINT, check_loadable, write_manifest
 from marl_replay.files.paths import as_path
-from marl_replay.files.targets import array_file, next_generation
+from marl_replay.files.targets import Busy, array_file, next_generation
 from marl_replay.rings import PIECE_NBYTES, Rings, as_bytes
 from marl_replay.schema import Table
 
 
 def save_checkpoint(rings: Rings, path: str | os.PathLike[str]) -> None:
+    """It never waits for the store while it has the directory, nor for the directory while it has the store.
+
+    Either could close a circle with a signal handler, which needs the store while its thread has either.
+    """
+    while True:
+        try:
+            return _save(rings, as_path(path).resolve())
+        except Busy as other_save:
+            other_save.wait()
+
+
+def _save(rings: Rings, target: Path) -> None:
     with contextlib.ExitStack() as stack:
-        # The store's lock comes before the directory's, since a signal handler that saves may hold it already.
         with rings.lock:
             schema = rings.schema
             check_loadable(schema, _nbytes_held(rings))
-            directory, generation = stack.enter_context(next_generation(as_path(path).resolve()))
+            directory, generation = stack.enter_context(next_generation(target))
             for file in directory.glob(f"{generation - 1}-*.npy"):
                 _drop_from_page_cache(file)
             checksums = _write_arrays(rings, directory, generation)

@@ -31,6 +31,14 @@ class _Saves(threading.local):
 _SAVES = _Saves()
 
 
+class Busy(Exception):
+    """Its arguments are the target, and the folder that another saver has locked."""
+
+    def wait(self) -> None:
+        with _only_saver(*self.args, wait=True):
+            pass
+
+
 def array_file(directory: Path, generation: int, name: str) -> Path:
     return directory / f"{generation}-{name}.npy"
 
@@ -58,7 +66,11 @@ def _refuse_foreign(target: Path) -> None:
 
 @contextlib.contextmanager
 def next_generation(target: Path) -> Iterator[tuple[Path, int]]:
-    """Yield the directory and the generation to write, manifest last. A new directory appears only when it is whole."""
+    """Yield the directory and the generation to write, manifest last. A new directory appears only when it is whole.
+
+    Raises:
+        Busy: another saver is at work there.
+    """
     if target in _SAVES.locked:
         raise RuntimeError(f"This save has interrupted another to {target}, which will go on. Nothing was saved.")
     if not target.exists():
@@ -82,14 +94,18 @@ def next_generation(target: Path) -> Iterator[tuple[Path, int]]:
 
 
 @contextlib.contextmanager
-def _only_saver(target: Path, folder: Path) -> Iterator[None]:
+def _only_saver(target: Path, folder: Path, *, wait: bool = False) -> Iterator[None]:
     is_locked = folder in _SAVES.locked.values()  # By the save that a signal handler has interrupted.
     try:
         _SAVES.locked[target] = folder
         with contextlib.closing(FileLock(folder)) as lock:
-            with contextlib.suppress(OSError):  # Some network file systems cannot lock a directory.
+            try:
                 if not is_locked:
-                    lock.acquire()
+                    lock.acquire(wait=wait)
+            except BlockingIOError:
+                raise Busy(target, folder) from None
+            except OSError:  # Some network file systems cannot lock a directory.
+                pass
             yield
     finally:
         _SAVES.locked.pop(target, None)

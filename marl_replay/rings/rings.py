@@ -107,12 +107,20 @@ class Rings:
     def started(self) -> bool:
         return bool(self.cursors["episodes"][:, 0].any())
 
+    def check_readable(self) -> None:
+        """For those who read without the lock: raise as taking it would, if the files have gone to another writer."""
+        if self.backend.refusal and self.backend.durable:
+            with self.lock:
+                pass
+
     @property
     def steps_held(self) -> int:
+        self.check_readable()
         return sum(self.cursors["steps_held"][:, 0].tolist())
 
     @property
     def steps_ever(self) -> int:
+        self.check_readable()
         return sum(self.cursors["steps_ever"][:, 0].tolist())
 
     @property

@@ -48,7 +48,6 @@ def _is_possible(header: Record, is_cleared: bool) -> bool:
         & (header.is_step <= 1 - is_cleared)
         & (flags <= (1 if is_cleared else header.is_step))
         & (0 <= header.age <= MAX_AGE)
-        & (abs(header.reward) < np.inf)
     )
 
 

@@ -26,15 +26,21 @@ class MaskPart(NamedTuple):
 class MaskSpec(SpaceSpec):
     """The masks of one action space.
 
+    Format 1 may have a MultiBinary's masks from the infos as a bool array, in which a missing mask is all false.
+    With `in_infos`, such an array is still read as a choice. New stores have int8 there.
+
     Attributes:
         parts: for each leaf, its parts in order.
         batch_dtypes: for each leaf, bool, or int8 if it can hold `FREE`.
         meaning: equal for specs that store and read a mask alike.
     """
 
-    def __init__(self, space: spaces.Space, action_space: spaces.Space) -> None:
+    def __init__(self, space: spaces.Space, action_space: spaces.Space, *, in_infos: bool) -> None:
         super().__init__(space)
         self.parts = [_parts_of_leaf(leaf, action_space) for leaf in self.leaves]
+        for number, leaf in enumerate(self.leaves):
+            if in_infos and leaf.dtype == bool:
+                self.parts[number] = tuple(MaskPart(part.size, 0) for part in self.parts[number])
         self.batch_dtypes = [np.dtype(np.int8 if any(p.free == FREE for p in own) else bool) for own in self.parts]
         self.meaning = (self.signature, *self.parts)
 
@@ -67,7 +73,7 @@ def _convert(leaf: Leaf, parts: tuple[MaskPart, ...], value: Any, lead: tuple[in
     array = value if type(value) is np.ndarray else leaf.as_array(value)
     mask = array != 0
     if any(part.free for part in parts) and (array == FREE).any():
-        if leaf.dtype == bool:
+        if all(part.free != FREE for part in parts):
             warnings.warn("A MultiBinary's mask holds 2, but is stored as true, as the first was bool.", stacklevel=2)
         else:
             mask = np.where(array == FREE, FREE, mask)
@@ -130,8 +136,8 @@ def mask_space(example: Tree, action_space: Any, lead: int = 0) -> spaces.Space:
     except (ValueError, TypeError):
         raise DoesNotFit(f" is neither an array nor a mask for each part of {action_space}") from None
     shape = array.shape[lead:]
-    if is_binary and array.dtype != bool and math.prod(shape) == sum(part.size for part in parts):
-        return spaces.Box(0, FREE, shape, np.int8)
+    if is_binary and math.prod(shape) == sum(part.size for part in parts):
+        return spaces.Box(0, 1 if array.dtype == bool else FREE, shape, np.int8)
     return array_space(shape, bool)
 
 

@@ -78,7 +78,9 @@ class Schema:
         return [known[id(by_agent[agent])] if agent in by_agent else None for agent in self.agents]
 
     def _mask_specs(self) -> list[MaskSpec | None]:
-        specs = {agent: MaskSpec(space, self.action_spaces[agent]) for agent, space in self.info_masks.items()}
+        specs = {
+            agent: MaskSpec(space, self.action_spaces[agent], in_infos=True) for agent, space in self.info_masks.items()
+        }
         return [specs.get(agent) for agent in self.agents]
 
     def _spec_of_all(self, space: spaces.Space | None, label: str) -> list[SpaceSpec | None]:

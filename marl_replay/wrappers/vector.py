@@ -88,7 +88,8 @@ class _VectorRecorder(Recorder, VectorWrapper):
         if spec is None and rings.schema.mask_in_obs(0) is None and not rings.started:
             examples = (vector_api.entry(infos, MASK, env_index) for env_index in range(self.env.num_envs))
             if (example := next((mask for mask in examples if mask is not None), None)) is not None:
-                spec = MaskSpec(rings.schema.masks_like({self._who[0]: example})[self._who[0]], self._action_spec.space)
+                space = rings.schema.masks_like({self._who[0]: example})[self._who[0]]
+                spec = MaskSpec(space, self._action_spec.space, in_infos=True)
         return spec and self._by_lane(self._column(MASK, spec, infos, self._per_entry(lanes), reset)[0], lanes)
 
     def _begin(self, observations: list[np.ndarray], infos: Any, lanes: np.ndarray) -> None:

@@ -363,7 +363,8 @@ def test_a_shard_that_cannot_open_its_store_yet_is_down_until_it_can(tmp_path):
             writer.rings.send()
             wait_for(lambda: "cannot open its store" in repr(error_of(service._shards[0].stats.remote())))
             assert service.stats()["down"] == [0]
-        writer.flush()
+        with pytest.warns(UserWarning, match="already has a writer"):
+            writer.flush()
 
         assert distributed.AgentSampler(service).all().next_obs.tolist() == [2, 3]
 
@@ -391,7 +392,8 @@ def test_a_shard_that_was_killed_for_memory_is_down_like_any_other(ray, unequal,
 
     with sharded(numbers_store(), collectors=1) as service:
         failures += [True, False, True]  # The claim, and then the chunk.
-        live(service.writer(0), [1, 2]).flush()
+        with pytest.warns(UserWarning, match="Waiting for a shard: OutOfMemoryError"):
+            live(service.writer(0), [1, 2]).flush()
         assert not failures and (len(service), service.stats()["repeated_chunks"]) == (1, 1)
 
 

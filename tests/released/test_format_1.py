@@ -102,7 +102,8 @@ def test_a_checkpoint_of_big_endian_spaces(options):
 
 
 def test_a_checkpoint_with_the_masks_of_a_multibinary_as_bools():
+    """The second observation came without a mask."""
     batch = mr.AgentSampler(mr.Store.load(FORMAT_1 / "multibinary_masks")).all()
 
     assert batch.action_mask.dtype == bool
-    assert (batch.action_mask.tolist(), batch.next_action_mask.tolist()) == ([[0, 1, 1]], [[1, 0, 0]])
+    assert (batch.action_mask.tolist(), batch.next_action_mask.tolist()) == ([[0, 1, 1]], [[1, 1, 1]])

@@ -8,13 +8,14 @@ import shutil
 import numpy as np
 import pytest
 import xxhash
+from gymnasium import spaces
 
 import marl_replay as mr
 from marl_replay.files import manifest
 from marl_replay.rings import SETTINGS
 from marl_replay.schema import leaves_of
 from tests.compare import Comparison
-from tests.play import RandomPlay, one_life
+from tests.play import RandomPlay, live, numbers_store, one_life
 
 KINDS = [("vector", "discrete"), ("nested", "box"), ("vector", "discrete")]
 ODD_VALUES = [None, True, -1, 0, 1, 2, 3, 0.5, 10**6, 2**40, 2**63, 10**30, float("nan"), float("inf"), "", "x"]
@@ -201,10 +202,21 @@ def test_a_state_gives_no_priority_to_what_is_no_step_in_this_store():
 
 @pytest.mark.parametrize("words", [[0], [9], range(10)], ids=["head", "episodes", "all"])
 def test_a_store_on_disk_with_zeroed_cursors_is_refused_and_keeps_its_rows(tmp_path, words):
-    one_life([1, 2, 3], path=tmp_path).close()
+    with numbers_store(path=tmp_path) as store:
+        store.begin({"a": 1}, {"a": {"action_mask": [0, 1, 1]}})
     np.load(tmp_path / "cursors.npy", "r+")[..., list(words)] = 0
 
     with pytest.raises(mr.CheckpointError, match=r"cursors\.npy"):
         mr.Store.open(tmp_path)
 
-    assert np.load(tmp_path / "group0.npy")["obs0"][0, :3].tolist() == [1, 2, 3]
+    assert np.load(tmp_path / "group0.npy")["obs0"][0, 0] == 1
+    assert np.load(tmp_path / "masks0.mask0.npy")[0, 0].tolist() == [0, 1, 1]
+
+
+def test_a_store_on_disk_that_died_while_settling_its_masks_opens(tmp_path):
+    with numbers_store(path=tmp_path) as store:
+        before = (tmp_path / "manifest.json").read_bytes()
+        store.rings.adopt_masks({"a": spaces.Box(0, 1, (30,), bool)})
+    (tmp_path / "manifest.json").write_bytes(before)
+
+    assert len(live(mr.Store.open(tmp_path), [1, 2])) == 1

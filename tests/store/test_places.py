@@ -201,7 +201,8 @@ def test_a_closed_store_is_read_until_its_files_have_another_writer(tmp_path):
 
     live(mr.Store.open(tmp_path / "live"), [3, 4]).close()
 
-    for read in (sampler.all, sampler.latest, lambda: next(store.episodes()), lambda: store.save(tmp_path / "saved")):
+    reads = [sampler.all, sampler.latest, store.__len__, lambda: store.obs, lambda: next(store.episodes())]
+    for read in (*reads, lambda: store.save(tmp_path / "saved")):
         with pytest.raises(ValueError, match=r"closed, and .* opened again"):
             read()
     store.close()

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import marl_replay as mr
+from marl_replay.files import saving
 from tests.pages import ROOT
 from tests.play import one_life
 from tests.processes import forked
@@ -202,3 +203,24 @@ def test_a_child_cannot_use_its_parents_prefetch_but_can_start_its_own():
     with sampler.prefetch(1) as batches:
         next(batches)
         in_a_child(work)
+
+
+def test_a_save_that_waits_for_another_leaves_the_store_free(tmp_path, monkeypatch):
+    store, sync, others = one_life([1, 2]), saving.sync, []
+    store.save(tmp_path)
+
+    def sample_while_the_other_waits(file):
+        monkeypatch.undo()
+        others.append(other := threading.Thread(target=store.save, args=(tmp_path,)))
+        other.start()
+        other.join(0.3)
+        assert other.is_alive() and len(mr.AgentSampler(store)) == 1
+        sync(file)
+
+    def work():
+        monkeypatch.setattr(saving, "sync", sample_while_the_other_waits)
+        store.save(tmp_path)
+        others[0].join()
+        assert (tmp_path / "3-cursors.npy").exists()
+
+    in_a_child(work)

@@ -148,7 +148,9 @@ class BatchOutputs:
     def _source(self, agent: int, kind: str) -> tuple[SpaceSpec | None, list[Column]]:
         """A field's spec and columns. A mask inside the observation is read from there."""
         if kind == "mask" and (space := self.schema.mask_in_obs(agent)) is not None:
-            return MaskSpec(space, self.schema.specs["action"][agent].space), self.schema.columns_of(agent, "obs", MASK)
+            return MaskSpec(space, self.schema.specs["action"][agent].space, in_infos=False), self.schema.columns_of(
+                agent, "obs", MASK
+            )
         return self.schema.specs[kind][agent], self.schema.columns_of(agent, kind)
 
     def _add_field(
