@@ -84,8 +84,11 @@ def read_args() -> Args:
         return args
     out = folder_of(args)
     if not (out / "learners.pt").exists():
-        others = [f"--out {file.parent}" for file in sorted(Path("runs").glob("idqn-*/learners.pt"))]
-        raise SystemExit(f"{out} has no run to resume. Name its folder: {' or '.join(others or ['--out FOLDER'])}.")
+        runs = [file.parent for file in sorted(Path("runs").glob("idqn-*/learners.pt"))]
+        if len(runs) != 1 or out != folder_of(Args()):
+            choices = " or ".join(f"--out {run}" for run in runs or ["FOLDER"])
+            raise SystemExit(f"{out} has no run to resume. Name its folder: {choices}.")
+        out = runs[0]
     before = Args(**torch.load(out / "learners.pt", weights_only=True).get("args", vars(args) | {"out": None}))
     args = tyro.cli(Args, default=replace(before, out=out))
     if changed := [name for name in FIXED if getattr(args, name) != getattr(before, name)]:

@@ -70,8 +70,15 @@ def _check_ring(rings: RingArrays, lane: int, agent: int, marks: Bytes) -> int:
     """Returns the ring's steps, or -1 if it is damaged."""
     cursor = rings.cursors[lane, agent]
     headers = rings.columns[agent, 0]
+    held = cursor.head - cursor.tail
+    has_unwritten_rows = rings.settings[0].durable and held < rings.ring_size
+    if has_unwritten_rows and _raw_header_at(headers.address + (cursor.start + held) * headers.stride).status:
+        return -1
+    if not held:
+        return 0
+
     steps = 0
-    before = _raw_header_at(headers.address)
+    before = _raw_header_at(header_address(rings, lane, agent, cursor.tail))
     for count in range(cursor.tail, cursor.head):
         address = header_address(rings, lane, agent, count)
         prefetch(address + 32 * headers.stride)
@@ -91,11 +98,6 @@ def _check_ring(rings: RingArrays, lane: int, agent: int, marks: Bytes) -> int:
         marks[count - cursor.tail] |= mark
         steps += header.is_step
         before = header
-
-    held = cursor.head - cursor.tail
-    has_unwritten_rows = rings.settings[0].durable and held < rings.ring_size
-    if has_unwritten_rows and _raw_header_at(headers.address + (cursor.start + held) * headers.stride).status:
-        return -1
     return steps
 
 

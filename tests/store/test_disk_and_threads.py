@@ -160,7 +160,9 @@ def test_an_interrupt_at_any_line_of_add_stores_all_or_nothing(compress, dtype):
         lines = itertools.count()
 
         def interrupt(frame, event, _):
-            if "marl_replay" in frame.f_code.co_filename and event == "line" and next(lines) == line:  # noqa: B023
+            # Unlike a signal, this can come between a block and its release of a lock. The checked mode's is shared.
+            is_ours = "marl_replay" in frame.f_code.co_filename and not frame.f_code.co_filename.endswith("checks.py")
+            if is_ours and event == "line" and next(lines) == line:  # noqa: B023
                 raise KeyboardInterrupt
             return interrupt
 
