@@ -4,7 +4,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from marl_replay.kernels import Bytes, Record, address_of, helper, long_kernel, memset, prefetch, record_reader
+from marl_replay.kernels import (
+    Bytes,
+    Record,
+    address_of,
+    helper,
+    long_kernel,
+    memset,
+    prefetch,
+    record_reader,
+    unsigned,
+)
 from marl_replay.rings.rings import Rings
 from marl_replay.rings.rows import RingArrays, header_address, position_of
 from marl_replay.schema import ACTED_BEFORE, EPISODE_NUMBER, HEADER, MAX_AGE, OBSERVED
@@ -13,6 +23,10 @@ from marl_replay.schema import ACTED_BEFORE, EPISODE_NUMBER, HEADER, MAX_AGE, OB
 _raw_header_at = record_reader(
     np.dtype([(name, "u1" if HEADER[name] == np.bool_ else HEADER[name]) for name in HEADER.names or ()]), writes=False
 )
+# The same, with its four bytes of status and flags as one number.
+_WORDS = np.dtype([("age", "<i4"), ("flags", "<u4"), ("reward", "<f4")])
+_header_words_at = record_reader(_WORDS, writes=False)
+_MIDDLE_STEP = int(np.array((0, OBSERVED + ACTED_BEFORE, True, False, False, 0), HEADER).view(_WORDS)["flags"])
 _episode_at = record_reader(np.dtype([("number", "<i4")]), writes=False)
 
 # What the agents of a parallel lane have in one row.
@@ -66,6 +80,20 @@ def _can_follow(before: Record, before_is_cleared: bool, header: Record, goes_on
 
 
 @helper
+def _count_middle_steps(address: int, stride: int, most: int, marks: Bytes) -> int:
+    """How many of the headers after this one go on with its life, as steps without a flag. They are marked."""
+    age = _header_words_at(address).age
+    for i in range(min(most, MAX_AGE - age)):
+        address += stride
+        prefetch(address + 32 * stride)
+        words = _header_words_at(address)
+        if words.flags != _MIDDLE_STEP or words.age != age + i + 1:
+            return i
+        marks[unsigned(i)] |= _SOME_STEP + _SOME_GOES_ON
+    return min(most, MAX_AGE - age)
+
+
+@helper
 def _check_ring(rings: RingArrays, lane: int, agent: int, marks: Bytes) -> int:
     """Returns the ring's steps, or -1 if it is damaged."""
     cursor = rings.cursors[lane, agent]
@@ -79,9 +107,9 @@ def _check_ring(rings: RingArrays, lane: int, agent: int, marks: Bytes) -> int:
 
     steps = 0
     before = _raw_header_at(header_address(rings, lane, agent, cursor.tail))
-    for count in range(cursor.tail, cursor.head):
+    count = cursor.tail
+    while count < cursor.head:
         address = header_address(rings, lane, agent, count)
-        prefetch(address + 32 * headers.stride)
         header = _raw_header_at(address)
         is_newest = count == cursor.head - 1
         is_alive = is_newest and cursor.alive != 0
@@ -97,7 +125,17 @@ def _check_ring(rings: RingArrays, lane: int, agent: int, marks: Bytes) -> int:
             mark += _SOME_STARTS_ANEW * (not has_acted and (before.is_step or before.status & ACTED_BEFORE) != 0)
         marks[count - cursor.tail] |= mark
         steps += header.is_step
-        before = header
+        count += 1
+
+        # Most rows are steps in the middle of a life. After one that is sound, there is little to check in those.
+        if header.is_step and not (header.terminated or header.truncated):
+            rows_to_edge = cursor.start + rings.ring_size - position_of(cursor, rings.ring_size, count - 1) - 1
+            most = min(cursor.head - 1 - count, rows_to_edge)
+            middle = _count_middle_steps(address, headers.stride, most, marks[count - cursor.tail :])
+            address += middle * headers.stride
+            steps += middle
+            count += middle
+        before = _raw_header_at(address)
     return steps
 
 
