@@ -9,6 +9,12 @@ import psutil
 
 OWN_GROUPS = Path("/proc/self/cgroup")
 GROUPS = Path("/sys/fs/cgroup")
+_SURELY_FITS = 16 << 20
+
+
+def limit_exceeded_by(nbytes: int) -> int | None:
+    """The `memory_limit`, if so many bytes are more than that. For a small size, no file is read."""
+    return limit if nbytes > _SURELY_FITS and nbytes > (limit := memory_limit()) else None
 
 
 def memory_limit() -> int:

@@ -8,7 +8,7 @@ import numpy as np
 
 from marl_replay.distributed.cluster import insist, running_ray, will_pass
 from marl_replay.rings import Backend, Rings
-from marl_replay.schema import Schema, refusal
+from marl_replay.schema import Schema
 from marl_replay.store import Store
 
 _MOST_BYTES = 8 << 20
@@ -35,7 +35,7 @@ class Chunk:
 class _SendingRings(Rings):
     """Keeps a copy of each pending write that it commits, and sends them in chunks."""
 
-    can_rewrite = False
+    rewrite_refusal = "A writer's steps have gone to its shard, where write_back cannot reach them"
 
     def __init__(self, schema: Schema, shard: Any, seat: int, chunk: int, in_flight: int) -> None:
         super().__init__(schema, Backend())
@@ -51,9 +51,6 @@ class _SendingRings(Rings):
         self.since = time.monotonic()
         self.torn = False
         """True while an interrupt would leave `waiting` and the rows in disagreement."""
-
-    def check_rewritable(self) -> None:
-        raise refusal("A writer's steps have gone to its shard, where write_back cannot reach them")
 
     def commit(self, writes: int = 1) -> None:
         if self.epoch is None:

@@ -46,8 +46,7 @@ def _save(rings: Rings, target: Path) -> None:
 
 
 def _nbytes_held(rings: Rings) -> int:
-    held = rings.rows_held.sum(0).tolist()
-    return sum(held[agent] * table.dtype.itemsize for table in rings.schema.tables for agent in table.agents)
+    return sum(int(rows_per_member(rings.cursors, table).sum()) * table.dtype.itemsize for table in rings.schema.tables)
 
 
 def _write_arrays(rings: Rings, directory: Path, generation: int) -> dict[str, str]:

@@ -10,12 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from marl_replay.common import held_here, memory_limit, size_in_words
+from marl_replay.common import held_here, limit_exceeded_by, size_in_words
 from marl_replay.rings.pages import zeros
 from marl_replay.schema import Schema
 
 _FORK_WAITS_SECONDS = 1.0
-_SURELY_FITS = 16 << 20
 
 
 class Backend:
@@ -44,7 +43,7 @@ class Backend:
 
     def check_size(self, nbytes: int) -> None:
         """Called once the arrays are reserved, with their size when full."""
-        if self._warns_of_size and nbytes > _SURELY_FITS and nbytes > (limit := memory_limit()):
+        if self._warns_of_size and (limit := limit_exceeded_by(nbytes)) is not None:
             warnings.warn(
                 f"When full, this store takes {size_in_words(nbytes)}, but the machine or its container has "
                 f"{size_in_words(limit)} of memory. Lower the capacity, or pass path= or compress=True.",

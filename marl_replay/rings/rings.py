@@ -40,8 +40,8 @@ class Rings:
         identity: differs between any two stores, also between a store and its copy. A forked process keeps it.
     """
 
-    can_rewrite = True
-    """False if the steps that it is given go on to another store."""
+    rewrite_refusal: str | None = None
+    """Why stored steps cannot be changed, if they cannot even though new ones can be added."""
 
     tables: dict[str, np.ndarray]
     arrays: RingArrays
@@ -146,8 +146,8 @@ class Rings:
 
     def check_rewritable(self) -> None:
         """Raise a `ValueError` if stored steps cannot be changed."""
-        if self.backend.refusal:
-            raise refusal(self.backend.refusal)
+        if reason := self.rewrite_refusal or self.backend.refusal:
+            raise refusal(reason)
 
     def commit(self, writes: int = 1) -> None:
         """Store the first `writes` pending writes, or raise a `ValueError` and store nothing."""

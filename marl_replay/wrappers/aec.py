@@ -94,7 +94,7 @@ class AECRecorder(Recorder, BaseWrapper):
     def _settle_reward(self, agent: Agent, stored: float) -> None:
         """On its closing turn, `last()` may show an agent another reward than could be known when it ended."""
         shown = self._reward_shown(agent)
-        if shown is not None and shown != stored and not self._rewards_pay and self.store.rings.can_rewrite:
+        if shown is not None and shown != stored and not self._rewards_pay and not self.store.rings.rewrite_refusal:
             amend_reward(self.store, agent, shown, self._lane)
         else:
             self._compare(agent, stored, shown)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from marl_replay.batch import FIELDS, BlockLayout, ByAgent, Device, FieldValues
-from marl_replay.common import memory_limit, size_in_words
+from marl_replay.common import limit_exceeded_by, size_in_words
 from marl_replay.sampling.gather import kernel
 from marl_replay.sampling.gather.large import LARGE_COPY, LargeCopies, copy_large
 from marl_replay.sampling.gather.outputs import BatchOutputs, Indirect, Part
@@ -17,7 +17,6 @@ from marl_replay.sampling.picks import PICK, Picks
 from marl_replay.schema import HEADER, Tree
 
 _MOST_PREFETCHED = 768  # Bytes on either side of a row. Beyond, the processor sees the pattern by itself.
-_SURELY_FITS = 16 << 20
 _LINES_IN_FLIGHT = 128  # Per chunk. Of many more prefetches at once, the processor drops some.
 
 
@@ -152,7 +151,7 @@ class GatherPlan:
 
 
 def _check_size(shape: tuple[int, ...], nbytes: int) -> None:
-    if nbytes > _SURELY_FITS and nbytes > (limit := memory_limit()):
+    if (limit := limit_exceeded_by(nbytes)) is not None:
         raise MemoryError(
             f"A batch of {' by '.join(f'{size:,}' for size in shape)} steps takes {size_in_words(nbytes)}, but the "
             f"limit is {size_in_words(limit)}, the memory that this process may use. Ask for less."
