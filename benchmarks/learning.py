@@ -19,7 +19,8 @@ from matplotlib.figure import Figure
 from benchmarks.pages import hardware, replace_section
 
 ROOT = Path(__file__).parents[1]
-SEEDS = (0, 1, 2)
+SEEDS = (101, 102, 103)
+"""No setting may be chosen with these in view. Tune on seeds below 100."""
 KAZ = "--env butterfly/knights_archers_zombies-v11 --idle-action 5 --eval-episodes 100"
 TWO_STEP = "qmix.py --env two-step --uniform --steps 4000"
 

@@ -5,7 +5,6 @@ python examples/apex_idqn.py --address auto     # on your cluster
 """
 
 import copy
-import json
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +14,7 @@ import pettingzoo
 import torch
 import tyro
 from local_ray import local_cluster
-from matplotlib.figure import Figure
+from reporting import evaluation_seeds, report
 from torch import nn
 from tqdm import tqdm
 
@@ -102,18 +101,6 @@ def td_errors(batch: mr.Batch, q: nn.Module, target: nn.Module) -> torch.Tensor:
     return q(batch.obs).gather(-1, batch.action[:, None])[:, 0] - (batch.reward + batch.discount * future)
 
 
-def report(out: Path, curve: list, results: dict[str, np.ndarray]) -> None:
-    out.mkdir(parents=True, exist_ok=True)
-    np.savetxt(out / "curve.csv", curve, "%.7g", ",", header="step,return", comments="")
-    summary = {name: [values.mean(), values.std(ddof=1) / len(values) ** 0.5] for name, values in results.items()}
-    (out / "result.json").write_text(json.dumps(summary))
-    axes = Figure(layout="tight").subplots(subplot_kw={"title": out.name, "xlabel": "steps", "ylabel": "return"})
-    axes.plot(*np.transpose([chunk.mean(0) for chunk in np.array_split(curve, min(len(curve), 50))]))
-    axes.figure.savefig(out / "curve.png")
-    for name, (mean, error) in summary.items():
-        print(f"{name:>7}: {mean:.2f} ± {error:.2f}")
-
-
 def train(args: Args) -> None:
     import ray
 
@@ -158,7 +145,7 @@ def train(args: Args) -> None:
     print(f"{updates} updates in {time.perf_counter() - started:.0f} s; {store.stats()['lost_steps']} steps lost.")
 
     seeds, policies = (
-        range(1_000_000, 1_000_000 + args.eval_episodes),
+        evaluation_seeds(args.seed, args.eval_episodes),
         {"greedy": (q, 0), "random": (q, 1), "idle": (None, 0)},
     )
     results = {name: np.array([play(env, *policy, seed) for seed in seeds]) for name, policy in policies.items()}

@@ -4,7 +4,6 @@ python examples/delayed_sac.py [--no-augmented]
 """
 
 import copy
-import json
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +11,7 @@ import gymnasium
 import numpy as np
 import torch
 import tyro
-from matplotlib.figure import Figure
+from reporting import evaluation_seeds, report
 from torch import nn
 from tqdm import tqdm
 
@@ -74,26 +73,14 @@ def act(actor: Actor, observation: np.ndarray, greedy: bool) -> np.ndarray:
     return actor(torch.as_tensor(observation), greedy)[0].numpy()
 
 
-def evaluate(env: gymnasium.Env, policy, episodes: int) -> np.ndarray:
-    returns = np.zeros(episodes)
-    for episode in range(episodes):
-        (observation, _), over = env.reset(seed=1_000_000 + episode), False
+def evaluate(env: gymnasium.Env, policy, seeds: range) -> np.ndarray:
+    returns = np.zeros(len(seeds))
+    for episode, seed in enumerate(seeds):
+        (observation, _), over = env.reset(seed=seed), False
         while not over:
             observation, reward, _, over, _ = env.step(policy(observation))
             returns[episode] += reward
     return returns
-
-
-def report(out: Path, curve: list, results: dict[str, np.ndarray]) -> None:
-    out.mkdir(parents=True, exist_ok=True)
-    np.savetxt(out / "curve.csv", curve, "%.7g", ",", header="step,return", comments="")
-    summary = {name: [values.mean(), values.std(ddof=1) / len(values) ** 0.5] for name, values in results.items()}
-    (out / "result.json").write_text(json.dumps(summary))
-    axes = Figure(layout="tight").subplots(subplot_kw={"title": out.name, "xlabel": "steps", "ylabel": "return"})
-    axes.plot(*np.transpose([chunk.mean(0) for chunk in np.array_split(curve, min(len(curve), 50))]))
-    axes.figure.savefig(out / "curve.png")
-    for name, (mean, error) in summary.items():
-        print(f"{name:>7}: {mean:.2f} ± {error:.2f}")
 
 
 def main(args: Args) -> None:
@@ -142,7 +129,8 @@ def main(args: Args) -> None:
 
     trial = mr.delay_observations(gymnasium.make("Pendulum-v1"), args.delay)
     policies = {"greedy": lambda seen: act(actor, seen, greedy=True), "random": lambda _: env.action_space.sample()}
-    results = {name: evaluate(trial, policy, args.eval_episodes) for name, policy in policies.items()}
+    seeds = evaluation_seeds(args.seed, args.eval_episodes)
+    results = {name: evaluate(trial, policy, seeds) for name, policy in policies.items()}
     report(args.out or Path("runs") / f"sac-{'augmented' if args.augmented else 'late'}-{args.seed}", curve, results)
 
 

@@ -4,7 +4,6 @@ python examples/her.py [--no-hindsight]
 """
 
 import copy
-import json
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import tyro
-from matplotlib.figure import Figure
+from reporting import evaluation_seeds, report
 from torch import nn
 from tqdm import tqdm
 
@@ -57,18 +56,6 @@ def play(env, sampler: mr.AgentSampler, q: nn.Module, epsilon: float, seed: int 
     return successes / len(sampler.agents)
 
 
-def report(out: Path, curve: list, results: dict[str, np.ndarray]) -> None:
-    out.mkdir(parents=True, exist_ok=True)
-    np.savetxt(out / "curve.csv", curve, "%.7g", ",", header="step,success", comments="")
-    summary = {name: [values.mean(), values.std(ddof=1) / len(values) ** 0.5] for name, values in results.items()}
-    (out / "result.json").write_text(json.dumps(summary))
-    axes = Figure(layout="tight").subplots(subplot_kw={"title": out.name, "xlabel": "steps", "ylabel": "success"})
-    axes.plot(*np.transpose([chunk.mean(0) for chunk in np.array_split(curve, min(len(curve), 50))]))
-    axes.figure.savefig(out / "curve.png")
-    for name, (mean, error) in summary.items():
-        print(f"{name:>7}: {mean:.2f} ± {error:.2f}")
-
-
 def main(args: Args) -> None:
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)  # Idle units leave tiny numbers in Adam, which the processor is slow with.
@@ -105,12 +92,12 @@ def main(args: Args) -> None:
             bar.update(env.store.total_steps - step)
 
     trial = mr.record(BitFlipping(args.agents, args.bits), capacity=2)
-    watcher, seeds = sampler.on(trial.store), range(1_000_000, 1_000_000 + args.eval_episodes)
+    watcher, seeds = sampler.on(trial.store), evaluation_seeds(args.seed, args.eval_episodes)
     policies = {"greedy": 0, "random": 1}
     results = {
         name: np.array([play(trial, watcher, q, epsilon, s) for s in seeds]) for name, epsilon in policies.items()
     }
-    report(args.out or Path("runs") / f"{'her' if args.hindsight else 'no-her'}-{args.seed}", curve, results)
+    report(args.out or Path("runs") / f"{'her' if args.hindsight else 'no-her'}-{args.seed}", curve, results, "success")
 
 
 if __name__ == "__main__":

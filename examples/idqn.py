@@ -189,7 +189,7 @@ def evaluate(args: Args, learners: list[Learner], policy: str) -> np.ndarray:
     samplers = [learner.sampler.on(env.store) for learner in learners]
     returns = np.zeros(args.eval_episodes)
     for episode in tqdm(range(args.eval_episodes), desc=f"evaluating {policy}", leave=False):
-        env.reset(seed=1_000_000 + episode)
+        env.reset(seed=1_000_000 * (args.seed + 1) + episode)
         while env.agents:
             if policy == "idle":
                 actions = dict.fromkeys(env.agents, (args.idle_action,))

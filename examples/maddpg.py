@@ -4,7 +4,6 @@ python examples/maddpg.py
 """
 
 import copy
-import json
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,7 +12,7 @@ import numpy as np
 import pettingzoo
 import torch
 import tyro
-from matplotlib.figure import Figure
+from reporting import evaluation_seeds, report
 from torch import nn
 from tqdm import tqdm
 
@@ -80,26 +79,14 @@ def act(nets: Networks, observations: dict, noise: float) -> dict:
     return {agent: (z + noise * torch.randn_like(z)).sigmoid().numpy() for agent, z in logits.items()}
 
 
-def evaluate(env: pettingzoo.ParallelEnv, policy, episodes: int) -> np.ndarray:
-    returns = np.zeros(episodes)
-    for episode in range(episodes):
-        observations, _ = env.reset(seed=1_000_000 + episode)
+def evaluate(env: pettingzoo.ParallelEnv, policy, seeds: range) -> np.ndarray:
+    returns = np.zeros(len(seeds))
+    for episode, seed in enumerate(seeds):
+        observations, _ = env.reset(seed=seed)
         while env.agents:
             observations, rewards, *_ = env.step(policy(observations))
             returns[episode] += np.mean(list(rewards.values()))
     return returns
-
-
-def report(out: Path, curve: list, results: dict[str, np.ndarray]) -> None:
-    out.mkdir(parents=True, exist_ok=True)
-    np.savetxt(out / "curve.csv", curve, "%.7g", ",", header="step,return", comments="")
-    summary = {name: [values.mean(), values.std(ddof=1) / len(values) ** 0.5] for name, values in results.items()}
-    (out / "result.json").write_text(json.dumps(summary))
-    axes = Figure(layout="tight").subplots(subplot_kw={"title": out.name, "xlabel": "steps", "ylabel": "return"})
-    axes.plot(*np.transpose([chunk.mean(0) for chunk in np.array_split(curve, min(len(curve), 50))]))
-    axes.figure.savefig(out / "curve.png")
-    for name, (mean, error) in summary.items():
-        print(f"{name:>7}: {mean:.2f} ± {error:.2f}")
 
 
 def main(args: Args) -> None:
@@ -141,7 +128,8 @@ def main(args: Args) -> None:
         "random": lambda seen: {agent: torch.rand(shapes[agent]).numpy() for agent in seen},
         "idle": lambda seen: {agent: np.zeros(shapes[agent], np.float32) for agent in seen},
     }
-    results = {name: evaluate(trial, policy, args.eval_episodes) for name, policy in policies.items()}
+    seeds = evaluation_seeds(args.seed, args.eval_episodes)
+    results = {name: evaluate(trial, policy, seeds) for name, policy in policies.items()}
     report(args.out or Path("runs") / f"maddpg-{args.env.replace('/', '-')}-{args.seed}", curve, results)
 
 

@@ -4,7 +4,6 @@ python examples/self_play.py [--env classic/connect_four-v3]
 """
 
 import copy
-import json
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,7 +12,7 @@ import pettingzoo
 import torch
 import tyro
 from gymnasium import spaces
-from matplotlib.figure import Figure
+from reporting import evaluation_seeds, report
 from torch import nn
 from tqdm import tqdm
 
@@ -59,22 +58,10 @@ def play(env: pettingzoo.AECEnv, q: nn.Module, epsilons: list[float], random: np
     return outcomes
 
 
-def wins(env: pettingzoo.AECEnv, q: nn.Module, epsilon: float, games: int) -> np.ndarray:
+def wins(env: pettingzoo.AECEnv, q: nn.Module, epsilon: float, games: range) -> np.ndarray:
     """Whether each game against random legal play was won, changing seats every game."""
-    random, seats = np.random.default_rng(1_000_000), ([epsilon, 1], [1, epsilon])
-    return np.array([play(env, q, seats[game % 2], random)[game % 2] > 0 for game in range(games)])
-
-
-def report(out: Path, curve: list, results: dict[str, np.ndarray]) -> None:
-    out.mkdir(parents=True, exist_ok=True)
-    np.savetxt(out / "curve.csv", curve, "%.7g", ",", header="step,wins", comments="")
-    summary = {name: [values.mean(), values.std(ddof=1) / len(values) ** 0.5] for name, values in results.items()}
-    (out / "result.json").write_text(json.dumps(summary))
-    axes = Figure(layout="tight").subplots(subplot_kw={"title": out.name, "xlabel": "steps", "ylabel": "wins"})
-    axes.plot(*np.transpose([chunk.mean(0) for chunk in np.array_split(curve, min(len(curve), 50))]))
-    axes.figure.savefig(out / "curve.png")
-    for name, (mean, error) in summary.items():
-        print(f"{name:>7}: {mean:.2f} ± {error:.2f}")
+    random, seats = np.random.default_rng(games.start), ([epsilon, 1], [1, epsilon])
+    return np.array([play(env, q, seats[game % 2], random)[game % 2] > 0 for game in games])
 
 
 def main(args: Args) -> None:
@@ -96,7 +83,7 @@ def main(args: Args) -> None:
     with tqdm(total=args.steps, unit="move", mininterval=1) as bar:
         while (step := env.store.total_steps) < args.steps:
             if step >= len(curve) * args.steps / 20:
-                curve.append([step, wins(trial, q, 0, min(args.eval_episodes, 100)).mean()])
+                curve.append([step, wins(trial, q, 0, range(min(args.eval_episodes, 100))).mean()])
                 bar.set_postfix_str(f"wins {curve[-1][1]:.0%}", refresh=False)
             play(env, q, [args.epsilon] * 2, random)
             batch = sampler.sample(args.batch_size)  # next_obs is the same player's next turn.
@@ -113,7 +100,9 @@ def main(args: Args) -> None:
             bar.update(env.store.total_steps - step)
 
     out = args.out or Path("runs") / f"self-play-{args.env.replace('/', '-')}-{args.seed}"
-    report(out, curve, {name: wins(trial, q, e, args.eval_episodes) for name, e in (("greedy", 0), ("random", 1))})
+    games = evaluation_seeds(args.seed, args.eval_episodes)
+    results = {name: wins(trial, q, epsilon, games) for name, epsilon in (("greedy", 0), ("random", 1))}
+    report(out, curve, results, "wins")
     if args.save:
         env.store.save(out / "store")
 
