@@ -1,6 +1,6 @@
 """Replay memory for multi-agent reinforcement learning on PettingZoo."""
 
-from marl_replay.batch import Batch
+from marl_replay.batch import Batch, gae, lambda_return
 from marl_replay.errors import CheckpointError, NotEnoughData
 from marl_replay.rings import ColumnStorage
 from marl_replay.sampling import (
@@ -42,5 +42,7 @@ __all__ = [
     "Store",
     "Subset",
     "delay_observations",
+    "gae",
+    "lambda_return",
     "record",
 ]

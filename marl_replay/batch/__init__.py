@@ -6,6 +6,8 @@ from marl_replay.batch.device import Device
 from marl_replay.batch.fields import BURN_IN, FIELDS, NO_STEP
 from marl_replay.batch.handover import Handover
 from marl_replay.batch.layout import BatchLayout, Member
+from marl_replay.batch.orders import Orders
+from marl_replay.batch.returns import gae, lambda_return
 from marl_replay.batch.values import ByAgent, FieldValues
 from marl_replay.batch.vectors import flatten
 
@@ -21,6 +23,9 @@ __all__ = [
     "FieldValues",
     "Handover",
     "Member",
+    "Orders",
     "flatten",
+    "gae",
+    "lambda_return",
     "values_of",
 ]

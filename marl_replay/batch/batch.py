@@ -1,10 +1,10 @@
 """The class that users hold."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import marl_replay.batch.derived  # noqa: F401  It adds the derived fields to FIELDS.
-from marl_replay.batch import assigning, joining, moving, parts, tensordict, vectors
+from marl_replay.batch import assigning, joining, minibatches, moving, parts, tensordict, vectors
 from marl_replay.batch.device import Device
 from marl_replay.batch.fields import FIELDS, check_field
 from marl_replay.batch.values import ByAgent, FieldValues, NoPart
@@ -24,7 +24,7 @@ class _Size:
 class Batch:
     """Steps drawn from a store, as NumPy arrays or torch tensors. docs/semantics.md defines each field.
 
-    Leading axes are `[B]` or `[A, B]`, then `[time]` for sequences and episodes. A field that does not apply
+    Leading axes are `[B]` or `[A, B]`, then `[time]` for sequences, episodes and rollouts. A field that does not apply
     is None. One whose shape or dtype differs between the agents is read through `batch[agent]`. A batch from a
     sampler shares no memory with the store or another batch, and no field with another.
 
@@ -124,6 +124,26 @@ class Batch:
             ValueError: the batches differ in anything else. The message names it.
         """
         return Batch(joining.concatenate([values_of(batch) for batch in batches]))
+
+    def minibatches(
+        self, size: int, *, epochs: int = 1, chunk: int | None = None, seed: int | None = None, **extras: Tree
+    ) -> Iterator["Batch"]:
+        """Shuffled parts of a rollout, or of a batch without a time axis. Every valid step comes once an epoch.
+
+        Args:
+            size: the steps of a part, or with `chunk` the pieces. An epoch's last part may have fewer.
+            chunk: cut each lane into pieces of so many positions, which are the parts' time axis. A lane's last piece
+                is padded, and empty ones are dropped. Without it, the parts have no time axis.
+            seed: of the order. Without it, each call gives a new order, which follows from the sampler's seed.
+            extras: arrays that go along in `extras`. Each begins with the shape of `reward`, or is shaped exactly
+                like `team_discount` and stays the team's.
+
+        Example:
+            >>> batch = mr.AgentSampler(store, "a").rollout()
+            >>> [part.extras["double"].shape for part in batch.minibatches(2, double=2 * batch.reward)]
+            [(2,), (1,)]
+        """
+        return map(Batch, minibatches.minibatches(self._values, size, epochs, chunk, seed, extras))
 
     # Other forms
 

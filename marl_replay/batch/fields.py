@@ -17,7 +17,7 @@ class Field:
     """A field's axes, and for a derived field how it is computed.
 
     Attributes:
-        per_draw: it has no time axis, even if the batch has one.
+        per_draw: it has no time axis, even if the batch has one. `BatchLayout.is_per_draw` has the exception.
         of_team: in a joint batch it has no agent axis.
         padding: its value at a position that holds no step.
         compute: gives the value from a batch's `FieldValues`, or None if the field does not apply.
@@ -64,7 +64,7 @@ _GATHERED = [
     Field("state", of_team=True),
     Field("next_state", of_team=True),
     Field("extras"),
-    Field("index", per_draw=True, of_team=True),
+    Field("index", per_draw=True, of_team=True, padding=NO_STEP),
     Field("weight", per_draw=True, of_team=True),
     Field("agent_index", per_draw=True),
     Field("relabeled", per_draw=True, of_team=True),

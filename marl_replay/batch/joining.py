@@ -47,6 +47,7 @@ def _traits(batch: FieldValues) -> dict[str, object]:
         "agents": set(layout.agents),
         "kind": kind if layout.agent_axis or not layout.joint else "one agent's part of a joint batch",
         "axes": ("no batch axis", "no time axis", "a time axis")[len(batch.shape)],
+        "being a rollout": layout.is_rollout,
         "device": repr(batch.device),
         "history": layout.history,
         "padding": layout.padding if (layout.history or 1) > 1 else None,
@@ -76,10 +77,12 @@ def _ordered_like(first: FieldValues, batch: FieldValues) -> FieldValues:
 
 def _with_equal_time(batches: Sequence[FieldValues]) -> list[FieldValues]:
     longest = max(batch.shape[-1] for batch in batches)
-    return [_padded(batch, longest) if batch.has_time and batch.shape[1] < longest else batch for batch in batches]
+    return [padded(batch, longest) if batch.has_time and batch.shape[1] < longest else batch for batch in batches]
 
 
-def _padded(batch: FieldValues, time: int) -> FieldValues:
+def padded(batch: FieldValues, time: int) -> FieldValues:
+    """The same steps on a longer time axis."""
+
     def of_field(name: str, value: Tree) -> Tree:
         def of_leaf(leaf: Any) -> Any:
             axes = batch.axes_of(name, leaf, is_part=isinstance(value, ByAgent))
@@ -89,7 +92,7 @@ def _padded(batch: FieldValues, time: int) -> FieldValues:
 
         return map_leaves(of_leaf, value)
 
-    return batch.mapped(of_field, lambda trajectory: _padded(trajectory, time + 1), shape=(batch.shape[0], time))
+    return batch.mapped(of_field, lambda trajectory: padded(trajectory, time + 1), shape=(batch.shape[0], time))
 
 
 def _join_field(batches: Sequence[FieldValues], name: str) -> Tree:

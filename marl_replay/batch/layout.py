@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import spaces
 
+from marl_replay.batch.fields import FIELDS
+from marl_replay.batch.orders import Orders
 from marl_replay.common import cached_property, names_in_words
 from marl_replay.schema import Agent
 
@@ -35,6 +37,8 @@ class BatchLayout:
         history, padding, n_step: the sampler's options.
         lane_of: gives the lanes of an `index`.
         store: the identity of the store that all draws are from, or None.
+        orders: where `minibatches` gets its orders.
+        is_rollout: its time axis runs across episodes, and `index` and `lane` have that axis too.
     """
 
     members: tuple[Member, ...]
@@ -48,6 +52,8 @@ class BatchLayout:
     extras_space: spaces.Space | None
     lane_of: Callable[[Any], Any]
     store: str | None
+    orders: Orders
+    is_rollout: bool = False
 
     @cached_property
     def positions(self) -> dict[Agent, int]:
@@ -64,6 +70,10 @@ class BatchLayout:
     @cached_property
     def members_are_alike(self) -> bool:
         return len({member.signature() for member in self.members}) == 1
+
+    def is_per_draw(self, name: str) -> bool:
+        """Whether a field has no time axis, even if the batch has one."""
+        return FIELDS[name].per_draw and not (self.is_rollout and name in ("index", "lane"))
 
     def position_of(self, agent: Agent) -> int:
         try:

@@ -7,7 +7,7 @@ import numpy as np
 
 from marl_replay.batch import arrays
 from marl_replay.batch.fields import FIELDS
-from marl_replay.batch.values import ByAgent, FieldValues, map_leaves, stack_agents
+from marl_replay.batch.values import ByAgent, FieldValues, stack_agents
 from marl_replay.common import names_in_words
 from marl_replay.schema import Agent, Tree, map_tree, to_numpy
 
@@ -37,15 +37,7 @@ def _positions(draws: Any, size: int) -> np.ndarray:
 
 def _take(values: FieldValues, positions: np.ndarray) -> FieldValues:
     def of_field(name: str, value: Tree) -> Tree:
-        def of_leaf(leaf: Any) -> Any:
-            if not getattr(leaf, "shape", ()) and not isinstance(leaf, list):  # A number holds for all draws.
-                return leaf
-            axes = values.axes_of(name, leaf, is_part=isinstance(value, ByAgent))
-            if axes is None:
-                raise values.lacks_axes(name, leaf)
-            return arrays.take(leaf, positions, axis=int(axes.agent))
-
-        return map_leaves(of_leaf, value)
+        return values.map_along_draws(name, value, lambda leaf, axes: arrays.take(leaf, positions, int(axes.agent)))
 
     shape = (len(positions), *values.shape[1:])
     return values.mapped(of_field, lambda trajectory: _take(trajectory, positions), shape=shape)

@@ -151,7 +151,7 @@ class FieldValues:
         """The axes that a field's arrays begin with, as the sampler gives them."""
         field = FIELDS[name]
         has_agents = self.layout.agent_axis and not (field.of_team and self.layout.joint)
-        return (len(self.layout.members),) * has_agents + self.shape[: 1 if field.per_draw else 2]
+        return (len(self.layout.members),) * has_agents + self.shape[: 1 if self.layout.is_per_draw(name) else 2]
 
     def axes_of(self, name: str, leaf: object, *, is_part: bool = False) -> Axes | None:
         """Told from its shape, since the user may have assigned it. None if it follows none of the batch's axes.
@@ -164,7 +164,7 @@ class FieldValues:
         field = FIELDS[name]
         shape = tuple(getattr(leaf, "shape", ()))
         agent_choices = (False, True) if field.of_team and self.layout.joint else (True, False)
-        for time in (True, False) if self.has_time and not field.per_draw else (False,):
+        for time in (True, False) if self.has_time and not self.layout.is_per_draw(name) else (False,):
             for agent in agent_choices if self.layout.agent_axis and not is_part else (False,):
                 leading = (len(self.layout.members),) * agent + self.shape[: 1 + time]
                 if shape[: len(leading)] == leading:
@@ -180,6 +180,7 @@ class FieldValues:
         for name in after:
             for old, new in zip(leaves_of(before[name]), leaves_of(after[name]), strict=True):
                 axes = source.axes_of("extras", old)
+                axes = axes and Axes(axes.agent, axes.time and self.has_time)
                 if axes and axes != self.axes_of("extras", new):
                     self.known_axes += ((new, axes),)
 
@@ -195,6 +196,19 @@ class FieldValues:
     def lacks_axes(self, name: str, leaf: Any) -> ValueError:
         found = f"has shape {tuple(leaf.shape)}" if hasattr(leaf, "shape") else f"holds a {type(leaf).__name__}"
         return ValueError(f"{name} {found}, but needs an array that begins with the axes {self.leading_shape(name)}.")
+
+    def map_along_draws(self, name: str, value: Tree, change: Callable[[Any, Axes], Any]) -> Tree:
+        """`change(leaf, axes)` of a field's arrays, which must have the batch's axes. A number holds for all draws."""
+
+        def of_leaf(leaf: Any) -> Any:
+            if not getattr(leaf, "shape", ()) and not isinstance(leaf, list):
+                return leaf
+            axes = self.axes_of(name, leaf, is_part=isinstance(value, ByAgent))
+            if axes is None:
+                raise self.lacks_axes(name, leaf)
+            return change(leaf, axes)
+
+        return map_leaves(of_leaf, value)
 
     def part(self, name: str, value: Tree, position: int) -> Tree:
         """A view of one agent's part of a field's value. What is the team's is passed on whole."""

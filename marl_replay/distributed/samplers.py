@@ -55,6 +55,7 @@ class _RemoteSampler:
     can_get = _not_on_ray("can_get")
     indices = _not_on_ray("indices")
     priorities = _not_on_ray("priorities")
+    rollout = _not_on_ray("rollout")
     write_back = _not_on_ray("write_back")
 
     def __init__(self, store: ShardedStore, agents: Any, options: Options) -> None:
@@ -147,8 +148,13 @@ class _RemoteSampler:
         length = whole_number("length", length, 1)
         return self._draw("sample_sequences", "mass", batch_size, length=length, burn_in=burn_in)
 
-    def sample_episodes(self, batch_size: int) -> Batch:
-        return self._draw("sample_episodes", "episodes", whole_number("batch_size", batch_size, 1))
+    def sample_episodes(self, batch_size: int, *, length: int | None = None, prioritized: bool = False) -> Batch:
+        batch_size = whole_number("batch_size", batch_size, 1)
+        length = None if length is None else whole_number("length", length, 1)
+        if prioritized and not isinstance(self._parts.selection, Prioritized):
+            raise ValueError(NO_PRIORITIES)
+        what = "episode_mass" if prioritized else "episodes"
+        return self._draw("sample_episodes", what, batch_size, length=length, prioritized=prioritized)
 
     def prefetch(self, batch_size: int, depth: int = 2) -> Prefetcher:
         """An endless iterator of batches, fetched while the learner computes."""
@@ -159,10 +165,11 @@ class _RemoteSampler:
         """An ordinary sampler with these options, on a local store or a collector's writer, for its `latest()`."""
         return self._model.on(store)
 
-    def _draw(self, method: str, what: str, size: int | None, **arguments: int) -> Batch:
+    def _draw(self, method: str, what: str, size: int | None, **arguments: Any) -> Batch:
         """`size` draws for each pool, or all steps. `what` is the total by which the shards get their shares."""
         if size is not None:
-            self._parts.fetcher.check_size(size, *([sum(arguments.values())] if arguments else []))
+            time = (arguments.get("length") or 0) + arguments.get("burn_in", 0)
+            self._parts.fetcher.check_size(size, *([time] if time else []))
         with self._lock:
             owners, drawn = self._ask_shards(method, what, size, arguments)
         if size is None:
@@ -172,7 +179,7 @@ class _RemoteSampler:
         return transformed(batch if device is None else batch.to(device), self.transform)
 
     def _ask_shards(
-        self, method: str, what: str, size: int | None, arguments: dict[str, int]
+        self, method: str, what: str, size: int | None, arguments: dict[str, Any]
     ) -> tuple[np.ndarray, dict[int, Any]]:
         """The shard of each place in the batch, `[pools, size]`, and each shard's draws."""
         down: set[int] = set()

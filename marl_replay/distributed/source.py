@@ -6,7 +6,7 @@ import numpy as np
 
 from marl_replay.batch import values_of
 from marl_replay.errors import NotEnoughData
-from marl_replay.sampling import Prioritized, count_episodes, parts_of
+from marl_replay.sampling import Prioritized, count_episodes, list_episodes, parts_of
 from marl_replay.schema import Tree
 from marl_replay.store import Store
 
@@ -35,15 +35,18 @@ class Source:
             selection.highest[0] = max(selection.highest[0], value)
 
     def totals(self, what: str, highest: np.ndarray) -> list[float]:
-        """Each pool's "steps" or "episodes", or the "mass" by which its steps are drawn."""
+        """Each pool's "steps" or "episodes", or the "mass" or "episode_mass" by which they are drawn."""
         if what == "episodes":
             return [count_episodes(parts_of(sampler).drawable)[0] for sampler in self.samplers]
+        if what == "episode_mass":
+            self._raise_highest(highest)
+            return [own.priorities(list_episodes(parts_of(own).drawable)[0]).sum() for own in self.samplers]
         if what == "mass" and self._prioritized:
             self._raise_highest(highest)
             return [selection.totals()[0] for selection in self._prioritized]
         return [len(sampler) for sampler in self.samplers]
 
-    def draw(self, method: str, counts: list[int], seed: int, arguments: dict[str, int]) -> list[Draws | None] | None:
+    def draw(self, method: str, counts: list[int], seed: int, arguments: dict[str, Any]) -> list[Draws | None] | None:
         """Call a method of each pool's sampler that has a count.
 
         Returns None if what was counted is gone: the shard has restarted or been cleared since.
@@ -58,7 +61,7 @@ class Source:
                 return None
         return drawn
 
-    def _draw(self, sampler: Any, method: str, count: int, arguments: dict[str, int]) -> Draws:
+    def _draw(self, sampler: Any, method: str, count: int, arguments: dict[str, Any]) -> Draws:
         batch = sampler.all() if method == "all" else getattr(sampler, method)(count, **arguments)
         priorities = None if batch.weight is None else sampler.priorities(batch.index)
         values = values_of(batch)

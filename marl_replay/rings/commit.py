@@ -96,6 +96,7 @@ def _append_rows(rings: RingArrays, cursors: np.ndarray, pending: PendingArrays,
     stepping = operation <= CHAIN
     lane = cursors[0]
     lane.episodes += operation == BEGIN
+    gone_without_step = rings.gone_without_step[unsigned(pending.lane[write])]
     steps_added = 0
     steps_lost = 0
     for agent in range(len(cursors)):
@@ -142,7 +143,9 @@ def _append_rows(rings: RingArrays, cursors: np.ndarray, pending: PendingArrays,
             cursor.origin += ring_size * (cursor.tail - cursor.origin == ring_size)
         address = headers + new * stride
         header = _writable_header_at(address)
-        steps_lost += header.is_step & is_full
+        if is_full:
+            steps_lost += header.is_step
+            gone_without_step[agent] = 0 if header.is_step else gone_without_step[agent] + 1
         has_old_values = header.status & OBSERVED
         for number in range(1, columns.shape[1]):
             column = columns[agent, number]

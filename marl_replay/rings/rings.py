@@ -93,6 +93,7 @@ class Rings:
             journal=self.journal,
             columns=_column_addresses(schema, tables, pending),
             settings=self.settings,
+            gone_without_step=np.zeros(self.cursors.shape, np.int64),
             ring_size=schema.ring_size,
         )
         fast_path = fast_path_for(pending)
@@ -127,6 +128,11 @@ class Rings:
     def rows_held(self) -> np.ndarray:
         """`[lanes, agents]`."""
         return self.cursors["head"] - self.cursors["tail"]
+
+    @property
+    def lost_steps_end(self) -> np.ndarray:
+        """`[lanes, agents]`: no step from this count on has been overwritten."""
+        return self.cursors["tail"] - self.arrays.gone_without_step
 
     def alive(self, lane: int) -> list[int]:
         """For each agent, whether it has an open life."""

@@ -69,6 +69,8 @@ class RingArrays(Bound):
     journal: Cursors  # Of a durable store: the cursors from before the newest write.
     columns: Annotated[np.ndarray, ArrayOf(COLUMN, 2)]  # [agents, columns]. Column 0 is the header.
     settings: Annotated[np.ndarray, ArrayOf(SETTINGS)]  # [1]
+    # [lanes, agents]: how many rows just before `tail` are known to have been no steps. It is not saved.
+    gone_without_step: Annotated[np.ndarray, ArrayOf(np.int64, 2)]
     ring_size: int
 
 

@@ -1,7 +1,7 @@
 """Sampling: select steps, expand them into windows, relabel their goals, and gather them into a batch."""
 
 from marl_replay.batch import Batch
-from marl_replay.sampling.episodes import count_episodes
+from marl_replay.sampling.episodes import count_episodes, list_episodes
 from marl_replay.sampling.goals import GoalFunction, Hindsight, ask, choose_goals_of_arrays
 from marl_replay.sampling.options import Options, checked_options, delay_of
 from marl_replay.sampling.prefetch import Prefetcher
@@ -48,6 +48,7 @@ __all__ = [
     "count_episodes",
     "delay_of",
     "importance_weights",
+    "list_episodes",
     "parts_of",
     "transformed",
 ]

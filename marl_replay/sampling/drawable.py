@@ -2,6 +2,7 @@
 
 A step may be drawn if
 - it is a step: the agent (of a team: any agent) acted on the row, and the next row is written;
+- with a stride, the steps of that agent's life before it are a multiple of the stride;
 - `clear()` has not dropped it;
 - the rows that its history, delay and previous action need are still held.
 
@@ -42,8 +43,8 @@ from marl_replay.sampling.spans import (
     span_of,
     widen_spans,
 )
+from marl_replay.schema import MAX_AGE
 
-ANY_POOL = -1
 _NO_ROOM = -1
 _SPANS_AT_FIRST = 4
 _COMMITS_BETWEEN_LOOKS = 1024
@@ -58,10 +59,18 @@ class DrawableSteps:
         lookback: for each member of each team, how many rows before a step its fields reach.
         joint: an episode is the team's, from its first step to its last, instead of a single life.
         n_step: the `limit` of the picks.
+        stride: with more than 1, it is only for choosing steps. It does not know their neighbours.
     """
 
     def __init__(
-        self, rings: Rings, teams: Sequence[Sequence[int]], pools: int, lookback: ArrayLike, joint: bool, n_step: int
+        self,
+        rings: Rings,
+        teams: Sequence[Sequence[int]],
+        pools: int,
+        lookback: ArrayLike,
+        joint: bool,
+        n_step: int,
+        stride: int = 1,
     ) -> None:
         self.rings = rings
         self.pools = pools
@@ -92,15 +101,17 @@ class DrawableSteps:
             rings_per_pool=total // pools,
             joint=joint,
             n_step=n_step,
+            stride=min(stride, MAX_AGE + 1),
         )
         self.least = 0
         """The number of drawable steps in the poorest pool."""
         self.version = -1
 
-    def twin(self) -> "DrawableSteps":
-        """Another for the same steps, which is refreshed apart from this one."""
+    def twin(self, stride: int | None = None) -> "DrawableSteps":
+        """Another, which is refreshed apart from this one. It has the same steps, or those of another stride."""
         own = self.arrays
-        return DrawableSteps(self.rings, own.teams.tolist(), self.pools, own.lookback, own.joint, own.n_step)
+        teams = own.teams.tolist()
+        return DrawableSteps(self.rings, teams, self.pools, own.lookback, own.joint, own.n_step, stride or own.stride)
 
     def refresh(self) -> None:
         """Catch up with the store."""
@@ -183,8 +194,7 @@ class DrawableSteps:
     def look_up(self, index: np.ndarray, first_pool: int = 0) -> tuple[Picks, bool]:
         """The picks of any int64 values `[rows, n]`, and whether all were found.
 
-        Row `r` is looked for in the pool `first_pool + r`, or with `ANY_POOL` in all. What is no drawable step there
-        gets the count -1.
+        Row `r` is looked for in the pool `first_pool + r`. What is no drawable step there gets the count -1.
         """
         picks = np.empty(index.shape, PICK)
         return picks, _look_up.run(self.arrays, index, first_pool, picks)
@@ -211,8 +221,8 @@ def _look_up(
 ) -> bool:
     all_found = True
     for row in range(len(index)):
-        low = 0 if first_pool == ANY_POOL else (first_pool + row) * drawable.rings_per_pool
-        high = len(drawable.by_ring) if first_pool == ANY_POOL else low + drawable.rings_per_pool
+        low = (first_pool + row) * drawable.rings_per_pool
+        high = low + drawable.rings_per_pool
         own = picks[row]
         for i in range(len(own)):
             ring, count = ring_and_count(drawable, index[row, i])
@@ -266,7 +276,8 @@ def _catch_up(rings: RingArrays, drawable: DrawableArrays) -> int:
             prefetch(header_address(rings, lane, own.agent, count + 16))
             acted = False
             for member in range(teams.shape[1]):
-                acted = header_of(rings, lane, teams[team, member], count).is_step
+                header = header_of(rings, lane, teams[team, member], count)
+                acted = header.is_step and (drawable.stride == 1 or header.age % drawable.stride == 0)
                 if acted:
                     break
             byte = bit_address(drawable, ring, count)

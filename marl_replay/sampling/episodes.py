@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from marl_replay.kernels import kernel
-from marl_replay.rings import RingArrays
+from marl_replay.kernels import Integers, kernel
+from marl_replay.rings import RingArrays, encode_index
 from marl_replay.sampling.drawable import DrawableSteps
 from marl_replay.sampling.picks import PICK, Picks
 from marl_replay.sampling.randomness import RandomState, RandomStream, below
@@ -18,9 +18,21 @@ def count_episodes(drawable: DrawableSteps) -> np.ndarray:
         return drawable.totals("episodes_up_to").copy()
 
 
+def require_episodes(drawable: DrawableSteps) -> None:
+    drawable.require(count_episodes(drawable), "episode that has ended and is wholly held")
+
+
+def list_episodes(drawable: DrawableSteps) -> list[np.ndarray]:
+    """For each pool, the index of each episode's first step."""
+    ends = count_episodes(drawable).cumsum()
+    index = np.empty(ends[-1], np.int64)
+    _list.run(drawable.arrays, index)
+    return np.split(index, ends[:-1])
+
+
 def draw_episodes(drawable: DrawableSteps, random: RandomStream, batch_size: int) -> Picks:
     """Their first steps, all equally likely."""
-    drawable.require(count_episodes(drawable), "episode that has ended and is wholly held")
+    require_episodes(drawable)
     picks = np.empty((drawable.pools, batch_size), PICK)
     _draw.run(drawable.arrays, random.state, picks)
     return picks
@@ -57,3 +69,18 @@ def _draw(drawable: DrawableArrays, random: RandomState, picks: Picks) -> None:
             number = find_span(drawable, ring, drawable.spans.episode, episode - 1)
             number += span_of(drawable, ring, number).episode < episode
             set_pick(picks[pool, i], drawable, ring, span_of(drawable, ring, number).start)
+
+
+@kernel
+def _list(drawable: DrawableArrays, index: Integers) -> None:
+    listed = 0
+    for ring in range(len(drawable.by_ring)):
+        own = drawable.by_ring[ring]
+        before = drawable.by_ring[ring - 1].episodes_up_to if ring % drawable.rings_per_pool else 0
+        episode = own.end_episode - (own.episodes_up_to - before)
+        for number in range(own.first_span, own.end_span):
+            span = span_of(drawable, ring, number)
+            if span.episode == episode and episode < own.end_episode:
+                index[listed] = encode_index(own.agent, own.lane, span.start, drawable.agents, drawable.lanes)
+                listed += 1
+                episode += 1

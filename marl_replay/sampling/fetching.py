@@ -1,10 +1,12 @@
 """From picks to a batch: expand them into windows, relabel their goals, and gather. The store's lock must be held."""
 
+import dataclasses
 import functools
 
 import numpy as np
 
 from marl_replay.batch import Batch, BatchLayout, Device
+from marl_replay.common import names_in_words
 from marl_replay.sampling import windows
 from marl_replay.sampling.drawable import DrawableSteps
 from marl_replay.sampling.gather import BatchOutputs, GatherPlan, Request
@@ -15,6 +17,8 @@ from marl_replay.sampling.randomness import RandomStream
 from marl_replay.sampling.spans import ring_of
 
 _NO_GOALS = np.empty((0, 0), np.int64)
+_STEPS = Request()
+_LATEST = Request(has_steps=False)
 _MOST_PLANS = 256
 _FEW_PICKS = 1 << 18
 
@@ -39,7 +43,7 @@ class Fetcher:
         self._schema = self._rings.schema
         self._outputs: dict[Request, BatchOutputs] = {}
         self._plans: dict[tuple[object, ...], GatherPlan] = {}
-        self._plan((1,), True, False, False)  # Agents that cannot be pooled are refused now.
+        self._plan((1,), _STEPS)  # Agents that cannot be pooled are refused now.
 
     def check_size(self, *shape: int) -> None:
         """Raise a `MemoryError` for a batch of `B` or `B, time` that is too large. It takes the store's lock.
@@ -47,36 +51,59 @@ class Fetcher:
         A plan does that too, but only after the picks are made. Those of `few_cells` take little memory.
         """
         with self._rings.lock:
-            self._plan(shape, True, False, False)
+            self._plan(shape, _STEPS._replace(has_time=len(shape) == 2))
 
     def steps(self, picks: Picks, weights: np.ndarray | None, relabel: bool = True) -> Batch:
         if self._copies_only and weights is None:
-            return Batch(self._plan(picks.shape[1:], True, False, False).gather(picks, picks, _NO_GOALS, None))
+            return Batch(self._plan(picks.shape[1:], _STEPS).gather(picks, picks, _NO_GOALS, None))
         return self._gather(picks, picks, picks.shape[1:], weights, relabel)
 
     def sequences(
-        self, picks: Picks, weights: np.ndarray | None, burn_in: int, length: int | None, relabel: bool = True
+        self, picks: Picks, weights: np.ndarray | None, burn_in: int, length: int, relabel: bool = True
     ) -> Batch:
-        """Without a `length`, they go on to their episodes' ends."""
-        time = burn_in + (length or windows.longest_rest.run(self._drawable.arrays, picks))
+        self._drawable.refresh()  # With a stride, the picks are from another.
+        time = burn_in + length
         if picks.shape[1] * time > self.few_cells:
             self.check_size(picks.shape[1], time)
         cells = windows.sequence_cells(self._drawable, picks, burn_in, time)
         return self._gather(picks, cells, (picks.shape[1], time), weights, relabel)
 
+    def episodes(self, firsts: Picks, weights: np.ndarray | None, length: int | None) -> Batch:
+        """Padded to `length`, or to the longest."""
+        longest = windows.longest_rest.run(self._drawable.arrays, firsts)
+        if length is not None and longest > length:
+            raise ValueError(
+                f"An episode of {names_in_words(self._layout.agents)} has {longest} steps, but length is {length}. "
+                "Raise length, or draw parts of episodes with sample_sequences."
+            )
+        return self.sequences(firsts, weights, burn_in=0, length=length or longest)
+
+    def rollout(self, cells: Picks) -> Batch:
+        """`cells` are `[B, time]`."""
+        picks = np.ascontiguousarray(cells[None, :, 0])
+        return self._gather(picks, cells.reshape(1, -1), cells.shape, None, relabel=False, is_rollout=True)
+
     def latest(self, lane: int | None) -> Batch:
         lanes = self._schema.lanes if lane is None else 1
         picks = windows.newest_rows(self._drawable, lane or 0, lanes)
-        plan = self._plan((lanes,) if lane is None else (), False, False, False)
+        plan = self._plan((lanes,) if lane is None else (), _LATEST)
         return Batch(plan.gather(picks, picks, _NO_GOALS, None))
 
     def _gather(
-        self, picks: Picks, cells: Picks, shape: tuple[int, ...], weights: np.ndarray | None, relabel: bool
+        self,
+        picks: Picks,
+        cells: Picks,
+        shape: tuple[int, ...],
+        weights: np.ndarray | None,
+        relabel: bool,
+        is_rollout: bool = False,
     ) -> Batch:
         if self._stops_teams:
             windows.stop_where_team_changes.run(self._rings.arrays, self._drawable.arrays, cells)
         relabelling = self._relabeller.prepare(picks, cells) if relabel and self._relabeller else None
-        plan = self._plan(shape, True, relabelling is not None, weights is not None)
+        plan = self._plan(
+            shape, Request(True, len(shape) == 2, relabelling is not None, weights is not None, is_rollout)
+        )
         finish = None
         if relabelling or weights is not None or self._is_listed or (self._layout.joint and cells is not picks):
             finish = functools.partial(self._finish, picks, cells, weights, relabelling)
@@ -101,23 +128,24 @@ class Fetcher:
         if relabelling and self._relabeller:
             self._relabeller.correct(relabelling, fields)
 
-    def _plan(self, shape: tuple[int, ...], has_steps: bool, relabels: bool, weighted: bool) -> GatherPlan:
+    def _plan(self, shape: tuple[int, ...], request: Request) -> GatherPlan:
         if self._schema is not self._rings.schema:  # The first begin has added masks.
             self._outputs.clear()
             self._plans.clear()
             self._schema = self._rings.schema
-        key = (shape, has_steps, relabels, weighted)
+        key = (shape, request)
         plan = self._plans.get(key)
         if plan is None:
             if len(self._plans) >= _MOST_PLANS:
                 self._plans.clear()
-            outputs = self._outputs_for(Request(has_steps, len(shape) == 2, relabels, weighted))
-            plan = self._plans[key] = GatherPlan(outputs, shape, self._device)
+            plan = self._plans[key] = GatherPlan(self._outputs_for(request), shape, self._device)
         return plan
 
     def _outputs_for(self, request: Request) -> BatchOutputs:
         if request not in self._outputs:
             layout = self._layout if request.has_steps else self._layout.without_steps
+            if request.is_rollout:
+                layout = dataclasses.replace(layout, is_rollout=True)
             if self._is_listed and not request.has_steps:  # All the listed agents act at once.
                 layout = layout.with_agent_axis(layout.members)
             with_agent_index = self._is_listed and request.has_steps

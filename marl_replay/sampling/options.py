@@ -57,6 +57,7 @@ class Options(TypedDict, total=False):
     priority: Annotated[Priority | None, _Option(None, _instance_of(Priority))]
     selector: Annotated[Selector | None, _Option(None, _instance_of(Selector))]
     transform: Annotated[Transform | None, _Option(None, _function)]
+    stride: Annotated[int, _Option(1, _at_least(1))]
     seed: Annotated[int | None, _Option(None, _at_least(0))]
     device: Annotated[Any, _Option(None, lambda _, device: device)]  # `Device` checks it, which imports torch.
 

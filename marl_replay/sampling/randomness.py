@@ -4,7 +4,7 @@ from typing import Annotated, TypeAlias
 
 import numpy as np
 
-from marl_replay.kernels import ArrayOf, helper
+from marl_replay.kernels import ArrayOf, Floats, helper, kernel
 
 RandomState: TypeAlias = Annotated[np.ndarray, ArrayOf(np.uint64)]
 
@@ -17,6 +17,12 @@ class RandomStream:
 
     def restart(self, state: int) -> None:
         self.state[0] = state
+
+    def fractions(self, size: int) -> np.ndarray:
+        """The next numbers in [0, 1)."""
+        fractions = np.empty(size)
+        _fill.run(self.state, fractions)
+        return fractions
 
     def branch(self, salt: int) -> None:
         """Go on with other numbers than a copy of this stream that is given another `salt`."""
@@ -42,3 +48,9 @@ def uniform(random: RandomState) -> float:
 @helper
 def below(random: RandomState, bound: int) -> int:
     return int(uniform(random) * bound)
+
+
+@kernel
+def _fill(random: RandomState, fractions: Floats) -> None:
+    for i in range(len(fractions)):
+        fractions[i] = uniform(random)

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from gymnasium import spaces
 
-from marl_replay.batch import Batch, BatchLayout, Member, values_of
+from marl_replay.batch import Batch, BatchLayout, Member, Orders, values_of
 from marl_replay.common import names_in_words, number_between, whole_number
 from marl_replay.rings import lane_of
 from marl_replay.sampling.drawable import DrawableSteps
-from marl_replay.sampling.episodes import draw_episodes
+from marl_replay.sampling.episodes import draw_episodes, list_episodes, require_episodes
 from marl_replay.sampling.fetching import Fetcher
 from marl_replay.sampling.indices import as_index, not_drawable
 from marl_replay.sampling.options import (
@@ -29,6 +29,7 @@ from marl_replay.sampling.options import (
 from marl_replay.sampling.picks import Picks
 from marl_replay.sampling.prefetch import Prefetcher
 from marl_replay.sampling.randomness import RandomStream
+from marl_replay.sampling.rollouts import UnreadSteps
 from marl_replay.sampling.selectors import (
     NO_PRIORITIES,
     EachPool,
@@ -60,6 +61,7 @@ class Sampler:
         priority: an `mr.Priority`, to draw by priority.
         selector: an `mr.Selector`, which chooses the steps instead.
         transform: a function from `Batch` to `Batch`, for every batch that the sampler returns.
+        stride: draw only the steps with `t % stride == 0`. Their neighbours in a sequence are still all steps.
         seed: equal seeds, data and calls give equal batches.
         device: None for NumPy arrays, a torch device for tensors.
     """
@@ -86,19 +88,21 @@ class Sampler:
         pools = len(teams) if self._agent_axis else 1
         n_step = min(options["n_step"], rings.schema.ring_size)
         self._drawable = DrawableSteps(rings, teams, pools, lookback, self._joint, n_step)
+        self._on_stride = self._drawable if options["stride"] == 1 else self._drawable.twin(options["stride"])
         self._random = RandomStream(options["seed"])
         self._selection = self._new_selection()
         self._layout = self._new_layout()
         is_listed = isinstance(given_agents, list) and not self._agent_axis
         with rings.lock:
             self._fetcher = Fetcher(self._drawable, self._random, self._layout, options, is_listed)
+            self._unread = UnreadSteps(self._drawable)
 
     def _new_selection(self) -> Selection:
         if self._options["priority"] is not None:
-            return Prioritized(self._drawable, self._random, self._options["priority"])
+            return Prioritized(self._on_stride, self._random, self._options["priority"])
         if self._options["selector"] is not None:
-            return EachPool(self._drawable, self._random, self._options["selector"])
-        return Uniform(self._drawable, self._random)
+            return EachPool(self._on_stride, self._random, self._options["selector"])
+        return Uniform(self._on_stride, self._random)
 
     def _new_layout(self) -> BatchLayout:
         schema = self._rings.schema
@@ -119,6 +123,7 @@ class Sampler:
             extras_space=spaces.Dict(list(schema.extras.items())),
             lane_of=functools.partial(lane_of, lanes=schema.lanes),
             store=self._rings.identity,
+            orders=Orders(int(self._random.state[0])),
         )
 
     @property
@@ -142,8 +147,8 @@ class Sampler:
     def __len__(self) -> int:
         """The number of drawable steps; for an `IndependentSampler`, the least over its agents."""
         with self._rings.lock:
-            self._drawable.refresh()
-            return self._drawable.least
+            self._on_stride.refresh()
+            return self._on_stride.least
 
     def __repr__(self) -> str:
         changed = [f"{name}={value!r}" for name, value in changed_options(self._options).items()]
@@ -200,12 +205,29 @@ class Sampler:
 
         return transformed(self._selection.draw(batch_size, fetch), self._options["transform"])
 
-    def sample_episodes(self, batch_size: int) -> Batch:
-        """Draw lives (joint: episodes) that have ended and are wholly held, padded to the longest drawn."""
-        batch_size = self._checked_size(batch_size, 1)
+    def sample_episodes(self, batch_size: int, *, length: int | None = None, prioritized: bool = False) -> Batch:
+        """Draw lives (joint: episodes) that have ended and are wholly held, all equally likely.
+
+        Args:
+            length: pad the time axis to this, instead of to the longest drawn.
+            prioritized: draw in proportion to the priority of the first step, and give `weight`. Then
+                `update_priorities(batch.index, errors)` takes one error for each episode.
+
+        Raises:
+            ValueError: a drawn episode is longer than `length`, or the sampler has no priorities to draw by.
+        """
+        length = None if length is None else whole_number("length", length, 1)
+        batch_size = self._checked_size(batch_size, length or 1)
+        by_priority = self._prioritized() if prioritized else None
         with self._rings.lock:
-            picks = draw_episodes(self._drawable, self._random, batch_size)
-            batch = self._fetcher.sequences(picks, None, burn_in=0, length=None)
+            if by_priority is None:
+                firsts = draw_episodes(self._drawable, self._random, batch_size)
+                weights = None
+            else:
+                require_episodes(self._drawable)
+                index, weights = by_priority.draw_among(list_episodes(self._drawable), batch_size)
+                firsts, _ = self._drawable.look_up(index)
+            batch = self._fetcher.episodes(firsts, weights, length)
         return transformed(batch, self._options["transform"])
 
     def latest(self, lane: int | None = 0) -> Batch:
@@ -345,13 +367,18 @@ class Sampler:
         return self._rings.cursors["head"][:, self._numbers]
 
     def state_dict(self) -> dict[str, Any]:
-        """The random state, the priorities and `beta`, as plain Python values, and what the selectors save."""
+        """The random state, the priorities, `beta` and the next rollout's place, as plain Python values.
+
+        It also has what the selectors save.
+        """
         with self._selection.lock, self._rings.lock:
             return {
                 "version": _STATE_VERSION,
                 "sampler": self._identity(),
                 "rows_written": self._rows_written().tolist(),
                 "random": hex(self._random.state[0]),
+                "orders": self._layout.orders.state(),
+                "rollout": self._unread.state(),
                 "priorities": None,
                 **self._selection.state(),
             }
@@ -368,10 +395,15 @@ class Sampler:
                 if (np.array(state["rows_written"], np.int64).reshape(written.shape) > written).any():
                     raise ValueError("it is ahead of the store; load the store that was saved with it")
                 random = int(np.uint64(int(state["random"], 16)))
+                # A state without these two is of a sampler that had given no rollout and no minibatches.
+                orders = Orders.from_state(state["orders"]) if "orders" in state else Orders(random)
+                place = self._unread.place_in(state["rollout"]) if "rollout" in state else self._unread.place
                 self._selection.load_state(state)
             except DAMAGED_STATE as error:
                 raise ValueError(f"This state cannot be loaded: {error}. The sampler is unchanged.") from None
             self._random.restart(random)
+            self._layout.orders.restart(orders)
+            self._unread.place = place
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The state is taken before the store is copied, so a writer cannot put it ahead of the copy.

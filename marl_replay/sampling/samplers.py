@@ -28,16 +28,44 @@ class _OnePoolSampler(Sampler):
     def all(self) -> Batch:
         """Every drawable step once: by agent, then lane, oldest first. Never relabelled or weighted."""
         with self._rings.lock:
-            self._drawable.require_steps()
-            self._checked_size(self._drawable.least)
-            batch = self._fetcher.steps(self._drawable.every_step(), None, relabel=False)
+            self._on_stride.require_steps()
+            self._checked_size(self._on_stride.least)
+            batch = self._fetcher.steps(self._on_stride.every_step(), None, relabel=False)
         return transformed(batch, self._options["transform"])
 
     def indices(self) -> np.ndarray:
         """`all().index`, without gathering the steps: int64 NumPy on any device, and empty if there are none."""
         with self._rings.lock:
-            self._drawable.refresh()
-            return self._drawable.index_of(self._drawable.every_step()[0])
+            self._on_stride.refresh()
+            return self._on_stride.index_of(self._on_stride.every_step()[0])
+
+    def rollout(self) -> Batch:
+        """The steps added since the last call; at first, from the oldest that was drawable when this was built.
+
+        `B` is the lanes, and for a list of agents by agent, then lane. Each has its steps in order, across episode
+        ends, and is padded at its end. A position is what `get` gives for it. `valid` marks the real steps, and
+        `first` each life's first. `index` and `lane` have the time axis too, with -1 in padding.
+
+        Raises:
+            NotEnoughData: there is no new step.
+            ValueError: unread steps were overwritten. The next call goes on from what is held.
+
+        Example:
+            >>> mr.JointSampler(store).rollout().reward.tolist()
+            [[[1.0, 2.0, 3.0]], [[1.0, 2.0, 3.0]]]
+        """
+        with self._rings.lock:
+            cells, after = self._unread.cells()
+            batch = self._fetcher.rollout(cells)
+            before = self._unread.place
+            self._unread.place = after
+        try:
+            return transformed(batch, self._options["transform"])
+        except BaseException:  # Nobody has got these steps, so they are still unread.
+            with self._rings.lock:
+                if self._unread.place is after:
+                    self._unread.place = before
+            raise
 
 
 class AgentSampler(_OnePoolSampler):

@@ -73,6 +73,7 @@ class DrawableArrays(Bound):
     rings_per_pool: int
     joint: bool
     n_step: int
+    stride: int
 
 
 @helper

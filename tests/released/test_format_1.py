@@ -89,7 +89,7 @@ def test_a_samplers_state_gives_the_batch_that_would_have_come_next(kind, priori
 
     sampler.load_state_dict(saved["state"])
 
-    assert sampler.state_dict() == saved["state"]
+    assert {key: sampler.state_dict()[key] for key in saved["state"]} == saved["state"]
     assert digest(contents(sampler.sample(30))) == saved["next batch"]
 
 

@@ -19,7 +19,7 @@ _NEXT_OF = {
 
 @derived("trajectory", needs=["valid"], may_use=[*_NEXT_OF, *_NEXT_OF.values(), "_steps"])
 def trajectory(values: FieldValues) -> FieldValues | None:
-    if values.layout.n_step != 1 or not values.layout.has_steps:
+    if values.layout.n_step != 1 or not values.layout.has_steps or values.layout.is_rollout:
         return None
     draws, time = values.shape
     stored = {"valid": _longer_valid(values["valid"] != 0)}

@@ -94,6 +94,7 @@ class PlanArrays(Bound):
     agents: Integers  # Along the agent axis. Unless the batch is joint, only their number counts.
     joint: bool
     has_steps: bool
+    is_rollout: bool  # Its index has the time axis.
     repeats_first: bool
     gamma: float
     reach_back: int  # The bytes to prefetch before a header.
@@ -301,6 +302,8 @@ def gather(
                 index = encode_index(pick.agent, pick.lane, count, agents, lanes)
                 step = NO_STEP if count < 0 else BURN_IN if count < pick.count else index
                 store_i64(out + offsets.steps + 8 * (pool * total + cell), step)
+                if plan.is_rollout:
+                    store_i64(out + offsets.index + 8 * cell, step)
 
     scratch = _two_chunks()
     turn = 0

@@ -23,6 +23,7 @@ class Request(NamedTuple):
     has_time: bool = False
     relabels: bool = False
     weighted: bool = False
+    is_rollout: bool = False
 
 
 class Output(NamedTuple):
@@ -99,7 +100,9 @@ class BatchOutputs:
 
     def _add_output(self, field: str, positions: Sequence[int], dtype: Any, shape: tuple[int, ...] = ()) -> int:
         has_agents = self.layout.agent_axis and not (self.layout.joint and FIELDS[field].of_team)
-        self.outputs.append(Output((len(positions),) * has_agents, FIELDS[field].per_draw, np.dtype(dtype), shape))
+        self.outputs.append(
+            Output((len(positions),) * has_agents, self.layout.is_per_draw(field), np.dtype(dtype), shape)
+        )
         return len(self.outputs) - 1
 
     def _add_scalars(self, with_agent_index: bool) -> None:

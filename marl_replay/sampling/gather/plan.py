@@ -81,6 +81,7 @@ class GatherPlan:
             agents=np.array(outputs.agents[: len(outputs.positions)], np.int64),
             joint=layout.joint,
             has_steps=layout.has_steps,
+            is_rollout=layout.is_rollout,
             repeats_first=layout.padding == "repeat",
             gamma=outputs.options["gamma"],
             reach_back=reach_back,

@@ -9,12 +9,11 @@ import numpy as np
 from marl_replay.batch import Batch
 from marl_replay.common import number_between
 from marl_replay.kernels import ArrayOf, kernel
-from marl_replay.sampling.drawable import ANY_POOL, DrawableSteps, ranges
+from marl_replay.sampling.drawable import DrawableSteps, ranges
 from marl_replay.sampling.picks import PICK
 from marl_replay.sampling.randomness import RandomStream
 from marl_replay.sampling.selectors import sum_tree
 from marl_replay.sampling.selectors.selection import BAD_ERRORS, FOREIGN_INDEX, Fetch, Selection
-from marl_replay.sampling.spans import ring_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,14 +87,23 @@ class Prioritized(Selection):
 
     def priorities(self, index: np.ndarray) -> np.ndarray:
         """Of any int64 values. It is 0 for those that name no drawable step."""
-        priorities = np.zeros(index.size)
+        priorities = np.empty(index.size)
         with self.lock:
             self._catch_up()
-            (picks,), _ = self.drawable.look_up(index.reshape(1, -1), ANY_POOL)
-            found = picks["count"] >= 0
-            rings = ring_of(self.drawable.arrays, picks["agent"][found], picks["lane"][found])
-            priorities[found] = self._trees.nodes[self._leaves(rings, picks["count"][found])]
+            sum_tree.get_priorities.run(self._trees, self.drawable.arrays, index.reshape(-1), priorities)
         return priorities.reshape(index.shape)
+
+    def draw_among(self, candidates: list[np.ndarray], batch_size: int) -> tuple[np.ndarray, np.ndarray]:
+        """Draw from some drawable steps of each pool. Returns their index and weights, `[pools, batch_size]`."""
+        index = np.empty((len(candidates), batch_size), np.int64)
+        priorities = np.empty(index.shape)
+        for pool, own in enumerate(candidates):
+            own_priorities = self.priorities(own)
+            totals = own_priorities.cumsum()
+            chosen = totals[:-1].searchsorted(self.random.fractions(batch_size) * totals[-1], side="right")
+            index[pool] = own[chosen]
+            priorities[pool] = own_priorities[chosen]
+        return index, importance_weights(priorities, self.beta)
 
     def _leaves(self, rings: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return sum_tree.leaf_of(rings, counts, self.drawable.arrays.rings_per_pool, self._trees.ring_size)

@@ -190,6 +190,17 @@ def draw_leaves(
 
 
 @kernel
+def get_priorities(trees: SumTrees, drawable: DrawableArrays, index: Integers, priorities: Floats) -> None:
+    """For any integers. What is no drawable step has 0."""
+    for i in range(len(index)):
+        ring, count = ring_and_count(drawable, index[i])
+        priorities[i] = 0
+        if ring >= 0 and drawable.by_ring[ring].low <= count < drawable.by_ring[ring].high:
+            pool, leaf = leaf_of(ring, count, drawable.rings_per_pool, trees.ring_size)
+            priorities[i] = trees.nodes[pool, leaf]
+
+
+@kernel
 def set_priorities(
     trees: SumTrees,
     drawable: DrawableArrays,

@@ -1,0 +1,32 @@
+"""The random orders of `minibatches`, for calls without a seed."""
+
+from typing import Any
+
+import numpy as np
+
+from marl_replay.common import whole_number
+
+
+class Orders:
+    """All batches of one sampler share one. It is apart from the sampler's draws, which it never changes."""
+
+    def __init__(self, seed: int) -> None:
+        self._seed = seed
+        self._calls = 0
+
+    def next_generator(self) -> np.random.Generator:
+        self._calls += 1
+        return np.random.default_rng([self._calls, self._seed])
+
+    def state(self) -> dict[str, Any]:
+        return {"seed": hex(self._seed), "calls": self._calls}
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> "Orders":
+        orders = cls(whole_number("seed", int(state["seed"], 16), 0))
+        orders._calls = whole_number("calls", state["calls"], 0)
+        return orders
+
+    def restart(self, other: "Orders") -> None:
+        """Go on as `other` would."""
+        vars(self).update(vars(other))

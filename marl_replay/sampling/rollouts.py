@@ -1,0 +1,101 @@
+"""Which steps a sampler has not yet given in a rollout. The store's lock must be held."""
+
+from typing import Any
+
+import numpy as np
+
+from marl_replay.common import names_in_words
+from marl_replay.errors import NotEnoughData
+from marl_replay.kernels import Integers, kernel
+from marl_replay.sampling.drawable import DrawableSteps
+from marl_replay.sampling.picks import PICK, Picks
+from marl_replay.sampling.spans import DrawableArrays, bit_of, set_pick
+
+
+class UnreadSteps:
+    """At first, all steps from the oldest that can be drawn.
+
+    Attributes:
+        place: for each ring of the `DrawableSteps`, the count at which the unread rows begin. It is replaced, never
+            changed.
+    """
+
+    def __init__(self, drawable: DrawableSteps) -> None:
+        self._drawable = drawable
+        cursors = self._cursors()
+        self.place = np.maximum(cursors["tail"], cursors["floor"])
+        if cursors["tail"].any() and drawable.arrays.lookback.any():  # The oldest steps may have lost their history.
+            drawable.refresh()
+            self.place = drawable.arrays.by_ring["low"].copy()
+
+    def _cursors(self) -> np.ndarray:
+        by_ring = self._drawable.arrays.by_ring
+        return self._drawable.rings.cursors[by_ring["lane"], by_ring["agent"]]
+
+    def _starts(self) -> np.ndarray:
+        """`place`, moved over what `clear()` has dropped, and over the rows that are gone if none was a step."""
+        cursors = self._cursors()
+        starts = np.maximum(self.place, cursors["floor"])
+        lost_steps_end = self._drawable.rings.lost_steps_end[:, self._drawable.arrays.teams].max(-1).T.ravel()
+        return np.where(lost_steps_end > starts, starts, np.maximum(starts, cursors["tail"]))
+
+    def cells(self) -> tuple[Picks, np.ndarray]:
+        """Each ring's unread steps, `[rings, time]` and padded at the end, and the `place` after them.
+
+        Raises:
+            NotEnoughData: there is none.
+            ValueError: some cannot be drawn any more. Those then count as read.
+        """
+        drawable = self._drawable
+        drawable.refresh()
+        by_ring = drawable.arrays.by_ring
+        starts = self._starts()
+        if (starts < by_ring["low"]).any():
+            self.place = np.maximum(starts, by_ring["low"])
+            raise self._overwritten(starts)
+        cells = np.empty((len(starts), max((by_ring["high"] - starts).max(), 0)), PICK)
+        time = _list_steps.run(drawable.arrays, starts, cells)
+        if not time:
+            raise NotEnoughData(f"The store has no new step of {self._names(slice(None))} for a rollout.")
+        return np.ascontiguousarray(cells[:, :time]), np.maximum(starts, by_ring["high"])
+
+    def _names(self, teams: Any) -> str:
+        agents = self._drawable.rings.schema.agents
+        return names_in_words(agents[number] for number in self._drawable.arrays.teams[teams].ravel())
+
+    def _overwritten(self, starts: np.ndarray) -> ValueError:
+        arrays = self._drawable.arrays
+        schema = self._drawable.rings.schema
+        teams = (starts < arrays.by_ring["low"]).reshape(-1, schema.lanes).any(1)
+        rows = (self._cursors()["head"] - starts).max() + arrays.lookback.max()
+        return ValueError(
+            f"Steps of {self._names(teams)} were overwritten before a rollout had them. The store's capacity is "
+            f"{schema.capacity}, and a capacity of {rows * schema.lanes} would do. The next rollout goes on from "
+            "what is held."
+        )
+
+    def state(self) -> list[int]:
+        return self._starts().tolist()
+
+    def place_in(self, state: Any) -> np.ndarray:
+        """The `place` of a saved `state()`."""
+        place = np.array(state, np.int64).reshape(self.place.shape)
+        if not ((place >= 0) & (place <= self._cursors()["head"])).all():
+            raise ValueError("its place for the next rollout is damaged")
+        return place
+
+
+@kernel
+def _list_steps(drawable: DrawableArrays, starts: Integers, cells: Picks) -> int:
+    """Returns the most steps that a ring has."""
+    most = 0
+    for ring in range(len(cells)):
+        own = cells[ring]
+        listed = 0
+        for count in range(starts[ring], drawable.by_ring[ring].high):
+            set_pick(own[listed], drawable, ring, count)
+            listed += bit_of(drawable, ring, count)
+        for position in range(listed, len(own)):
+            set_pick(own[position], drawable, ring, -1)
+        most = max(most, listed)
+    return most
