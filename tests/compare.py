@@ -1,9 +1,12 @@
 """Compares everything that a sampler returns with the reference."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 
 import marl_replay as mr
+from tests import reference
 from tests.reference import Reader, tree
 
 STEP_FIELDS = ["obs", "action_mask", "state", "prev_action", "delayed_obs", "recent_actions", "augmented_obs"]
@@ -21,7 +24,7 @@ STEP_FIELDS += [
     "t",
     "window",
 ]
-ROUNDED = {"reward", "discount", "team_discount"}
+ROUNDED = {"reward", "discount", "team_discount", "returns"}
 
 
 def assert_same(name, got, wanted):
@@ -52,47 +55,61 @@ class Comparison:
         self.agents = agents or store.agents
         classes = {"agent": mr.AgentSampler, "independent": mr.IndependentSampler, "joint": mr.JointSampler}
         self.sampler = classes[kind](store, list(self.agents), **options)
+        self.random = np.random.default_rng(0)
+        self.reader = Reader(log, self.agents, kind == "joint", **options)
+        self.read = set(self.reader.recorded_steps()) - set(self.reader.steps())
+        """The steps that no rollout owes, or None if that is not known."""
 
     def check(self, draws=6):
         """Call it again after more writes: the sampler is kept, so that it has to catch up."""
         self.reader = reader = Reader(self.log, self.agents, self.kind == "joint", **self.options)
         steps = reader.steps()
+        on_stride = [step for step in steps if reader.on_stride(*step)]
         pools = reader.teams if self.kind == "independent" else [None]
 
         def poorest(steps):
             return min(sum(pool in (None, step[0]) for step in steps) for pool in pools)
 
         self.check_latest()
-        assert len(self.sampler) == poorest(steps)
-        if not poorest(steps):
+        self.check_indices(steps, on_stride)
+        self.check_rollout()
+        assert len(self.sampler) == poorest(on_stride)
+        if poorest(on_stride):
+            if self.kind != "independent":
+                batch = self.sampler.all()
+                assert batch.weight is None and batch.index.tolist() == self.sampler.indices().tolist()
+                self.check_batch(batch)
+            sequences = self.sampler.sample_sequences(draws // 2, 3, burn_in=2)
+            for batch, burn_in in ((self.sampler.sample(draws), None), (sequences, 2)):
+                assert {self.by_index[index] for index in batch.index.ravel()} <= set(on_stride)
+                self.check_batch(batch, burn_in)
+        else:
             with pytest.raises(mr.NotEnoughData):
                 self.sampler.sample(1)
-            return
-        self.check_all(steps)
-        self.check_batch(self.sampler.sample(draws))
-        self.check_batch(self.sampler.sample_sequences(draws // 2, 3, burn_in=2), burn_in=2)
-        self.check_get()
+        if poorest(steps):
+            self.check_get()
+        prioritized = "priority" in self.options and bool(self.random.integers(2))
         if poorest(episodes := reader.episodes()):
-            batch = self.sampler.sample_episodes(2)
+            batch = self.sampler.sample_episodes(2, prioritized=prioritized)
             drawn = [self.by_index[index] for index in batch.index.ravel()]
-            assert set(drawn) <= set(episodes)
+            assert set(drawn) <= set(episodes) and (batch.weight is not None) == prioritized
             assert batch.valid.shape[-1] == max(reader.episode_rows(*step)[-1] - step[2] + 1 for step in drawn)
             self.check_batch(batch, burn_in=0)
         else:
             with pytest.raises(mr.NotEnoughData):
-                self.sampler.sample_episodes(1)
+                self.sampler.sample_episodes(1, prioritized=prioritized)
 
-    def check_all(self, steps):
+    def check_indices(self, steps, on_stride):
+        options = self.options | {"stride": 1}
         if self.kind == "independent":
-            singles = [mr.AgentSampler(self.store, agent, **self.options) for agent in self.agents]
-            index = np.concatenate([sampler.all().index for sampler in singles])
+            samplers = [mr.AgentSampler(self.store, agent, **options) for agent in self.agents]
         else:
-            index = (batch := self.sampler.all()).index
+            samplers = [type(self.sampler)(self.store, list(self.agents), **options)]
+        index = np.concatenate([sampler.indices() for sampler in samplers])
         self.by_index = dict(zip(index.tolist(), steps, strict=True))
         assert len(self.by_index) == len(steps)
         if self.kind != "independent":
-            assert batch.weight is None
-            self.check_batch(batch)
+            assert [self.by_index[index] for index in self.sampler.indices()] == on_stride
 
     def check_get(self):
         """Of all integers up to well beyond the newest index, `get` takes the drawable steps' and no other."""
@@ -111,8 +128,54 @@ class Comparison:
             assert_same("index", batch.index, ends)
             assert batch.weight is None and batch.relabeled is None
             self.check_batch(batch, burn_in)
-        if not independent:
-            assert self.sampler.indices().tolist() == own[0]
+
+    def check_rollout(self):
+        """Every step comes once, unless an error says that it was overwritten."""
+        if self.kind == "independent" or self.read is None:
+            return
+        reader = self.reader
+        unread = reader.unread(self.read)
+        self.read |= set(unread)
+        held = [step for step in unread if reader.drawable(*step)]
+        if held != unread:
+            with pytest.raises(ValueError, match=r"overwritten .* a capacity of \d+ would do"):
+                self.sampler.rollout()
+        if not held:
+            with pytest.raises(mr.NotEnoughData):
+                self.sampler.rollout()
+            return
+
+        batch = self.sampler.rollout()
+        lanes = [(team, lane) for team in reader.teams for lane in range(self.log.lanes)]
+        rows = [[step[2] for step in held if step[:2] == lane] for lane in lanes]
+        time = max(map(len, rows))
+        index_of = {step: index for index, step in self.by_index.items()}
+        parts = {agent: batch if self.kind == "agent" else batch[agent] for agent in self.agents}
+        returns = self.returns_of(batch)
+        assert batch.valid.shape == (len(lanes), time)
+        assert batch.trajectory is None and batch.weight is None and batch.relabeled is None
+        for i, ((team, lane), own) in enumerate(zip(lanes, rows, strict=True)):
+            own += [None] * (time - len(own))
+            assert_same("index", batch.index[i], np.array([index_of.get((team, lane, row), -1) for row in own]))
+            assert_same("lane", batch.lane[i], np.array([-1 if row is None else lane for row in own]))
+            assert self.kind == "joint" or team == (self.agents[batch.agent_index[i]],)
+            self.check_time_axis(parts, returns, i, team, lane, own, [reader.step(team, lane, row) for row in own])
+        self.check_minibatches(batch)
+
+    def check_minibatches(self, rollout):
+        """Each position of a part is the rollout's position with the same index."""
+        chunk = [None, 1, 3][self.random.integers(3)]
+        places = {index: place for place, index in np.ndenumerate(rollout.index) if index >= 0}
+        whole = mr.Batch.concatenate(rollout.minibatches(4, chunk=chunk))
+        assert sorted(whole.index[whole.index >= 0].tolist()) == sorted(places)
+        for agent in self.agents if self.kind == "joint" else [None]:
+            part, source = (whole, rollout) if agent is None else (whole[agent], rollout[agent])
+            for at, index in list(np.ndenumerate(whole.index))[:3]:
+                if index >= 0:
+                    fields = {name: getattr(source, name) for name in STEP_FIELDS}
+                    place = places[index]
+                    wanted = {k: tree(lambda x, place=place: x[place], v) for k, v in fields.items() if v is not None}
+                    assert_cell(part, at, wanted)
 
     def check_latest(self):
         everywhere = self.sampler.latest(lane=None)
@@ -125,6 +188,7 @@ class Comparison:
 
     def check_batch(self, batch, burn_in=None):
         parts = {agent: batch if self.kind == "agent" else batch[agent] for agent in self.agents}
+        returns = self.returns_of(batch)
         for lead in self.agents if self.kind == "independent" else self.agents[:1]:
             for i, index in enumerate(parts[lead].index.tolist()):
                 step = self.by_index[index]
@@ -137,14 +201,14 @@ class Comparison:
                 failures = []
                 for goal_row in self.reader.goal_rows(*step) if relabeled else [None]:
                     try:
-                        self.check_draw(parts, i, step, burn_in, goal_row)
+                        self.check_draw(parts, returns, i, step, burn_in, goal_row)
                         break
                     except AssertionError as failure:
                         failures.append(f"goal row {goal_row}: {failure}")
                 else:
                     raise AssertionError(f"step {step}:\n" + "\n".join(failures))
 
-    def check_draw(self, parts, i, step, burn_in, goal_row):
+    def check_draw(self, parts, returns, i, step, burn_in, goal_row):
         team, lane, start = step
         if burn_in is None:
             own, shared = self.reader.step(*step, goal_row, start)
@@ -154,11 +218,9 @@ class Comparison:
         length = parts[team[0]].valid.shape[-1] - burn_in
         rows = self.reader.sequence_rows(team, lane, start, burn_in, length, goal_row)
         cells = [self.reader.step(team, lane, row, goal_row, start) for row in [*rows, None]]
+        self.check_time_axis(parts, returns, i, team, lane, rows, cells[:-1])
         for agent in team:
             part, wanted = parts[agent], [own[agent] | shared for own, shared in cells]
-            assert part.valid[i].tolist() == [row is not None for row in rows], "valid"
-            for position in range(len(rows)):
-                assert_cell(part, (i, position), wanted[position], [*STEP_FIELDS, "first", "team_first"])
             if self.reader.n_step > 1:
                 assert part.trajectory is None
                 continue
@@ -167,6 +229,53 @@ class Comparison:
                 names = ["obs", "action_mask", "state", "prev_action"]
                 source = {n: wanted[position - 1].get(f"next_{n}") for n in names} if follows else wanted[position]
                 assert_cell(part.trajectory, (i, position), source, names)
+
+    def check_time_axis(self, parts, returns, i, team, lane, rows, cells):
+        for agent in team:
+            assert parts[agent].valid[i].tolist() == [row is not None for row in rows], "valid"
+            for position, (own, shared) in enumerate(cells):
+                assert_cell(parts[agent], (i, position), own[agent] | shared, [*STEP_FIELDS, "first", "team_first"])
+        if returns:
+            for agent in [*team, None] if self.kind == "joint" else team:
+                self.check_returns(returns, i, agent, team, lane, rows, cells)
+
+    def returns_of(self, batch):
+        """For the agents (True) and the team (False): random inputs, and both returns of them."""
+        if batch.valid is None or self.reader.n_step > 1:
+            return {}
+        returns = {}
+        for of_agents in (True, False)[: 1 + (self.kind == "joint")]:
+            discount = batch.discount if of_agents else batch.team_discount
+            is_real = batch.alive if of_agents and self.kind == "joint" else batch.valid
+            value, next_value, lam = self.random.random((3, *discount.shape))
+            value[~is_real] = lam[~is_real] = next_value[discount == 0] = np.nan
+            reward = None if of_agents else ["sum", "mean"][self.random.integers(2)]
+            horizon = [None, 1, 2, 3][self.random.integers(4)]
+            target = mr.lambda_return(batch, next_value, lam, reward=reward, horizon=horizon)
+            advantage = mr.gae(batch, value, next_value, lam, reward=reward)
+            returns[of_agents] = (reward, horizon, [value, next_value, lam, target, advantage])
+        return returns
+
+    def check_returns(self, returns, i, agent, team, lane, rows, cells):
+        """Those of one agent, or with None the team's."""
+        how, horizon, arrays = returns[agent is not None]
+        at = i if agent is None or self.kind == "agent" else (self.agents.index(agent), i)
+        value, next_value, lam, target, advantage = (array[at] for array in arrays)
+        acting = [{} if row is None else self.reader.acting(team, lane, row) for row in rows]
+        if agent is None:
+            reward = [sum(part["reward"] for part in own.values()) for own, _ in cells]
+            reward = [r / max(len(now), 1) if how == "mean" else r for r, now in zip(reward, acting, strict=True)]
+            discount = [shared["team_discount"] for _, shared in cells]
+        else:
+            reward, discount = ([own[agent][name] for own, _ in cells] for name in ("reward", "discount"))
+        goes_on = [self.reader.goes_on(agent, team, lane, *pair) for pair in pairwise([*rows, None])]
+        inputs = (reward, discount, goes_on, next_value, lam)
+        wanted = np.zeros((2, len(rows)), np.float32)
+        for t, now in enumerate(acting):
+            if now if agent is None else agent in now:
+                wanted[0, t] = reference.lambda_return(t, *inputs, horizon or len(rows))
+                wanted[1, t] = reference.advantage(t, *inputs, value)
+        assert_same("returns", np.stack([target, advantage]), wanted)
 
 
 def compare_samplers(store, log, **options):

@@ -168,6 +168,7 @@ class Reader:
         self.n_step, self.gamma = options.get("n_step", 1), options.get("gamma", 0.99)
         self.delays, self.prev_action = options.get("delay"), options.get("prev_action")
         self.hindsight = options.get("hindsight")
+        self.stride = options.get("stride", 1)
         self.teams = [tuple(agents)] if joint else [(agent,) for agent in agents]
         self._rows = {(life.agent, life.lane, life.row + t): (life, t) for life in log.lives for t in range(life.T + 1)}
 
@@ -195,9 +196,25 @@ class Reader:
 
     def steps(self):
         """Every drawable step: by agent, then lane, oldest first."""
+        return [step for step in self.recorded_steps() if self.drawable(*step)]
+
+    def on_stride(self, team, lane, row):
+        return any(t % self.stride == 0 for _, t in self.acting(team, lane, row).values())
+
+    def recorded_steps(self):
+        """Every step that was ever added, in the order of `steps`."""
         rows = [(team, lane) for team in self.teams for lane in range(self.log.lanes)]
         steps = [(team, lane, row) for team, lane in rows for row in range(self.log.written[lane, team[0]])]
-        return [step for step in steps if self.drawable(*step)]
+        return [step for step in steps if self.acting(*step)]
+
+    def unread(self, read):
+        """The steps that a rollout owes: all but those that were `read` or cleared."""
+        floor = self.log.floor
+        return [
+            (team, lane, row)
+            for team, lane, row in self.recorded_steps()
+            if (team, lane, row) not in read and row >= floor[lane, team[0]]
+        ]
 
     def episode_rows(self, team, lane, row):
         """The rows of all steps of this step's life or, for a joint sampler, its team's episode."""
@@ -338,6 +355,15 @@ class Reader:
                 over = any(self.succeeds(*place, goal_row, start) for place in self.acting(team, lane, row).values())
         return rows
 
+    def goes_on(self, agent, team, lane, row, next_row):
+        """Whether the next position goes on with the agent's life or, without an agent, with the team's episode."""
+        if row is None or next_row is None:
+            return False
+        if agent is None:
+            return next_row in self.episode_rows(team, lane, row)
+        life, t = self.acting(team, lane, row).get(agent, (None, 0))
+        return self.acting(team, lane, next_row).get(agent) == (life, t + 1)
+
     def latest(self, lane):
         lives = {agent: self.log.open.get((lane, agent)) for agent in self.agents}
         parts = {}
@@ -349,3 +375,22 @@ class Reader:
             life = next((life for life in lives.values() if life), None)
             shared["state"] = cast(self.log.state_space, life and life.states[-1])
         return parts, shared
+
+
+# Returns. Each takes lists over one time axis, and gives one position's value.
+
+
+def lambda_return(t, reward, discount, goes_on, next_value, lam, horizon):
+    if discount[t] == 0:
+        return reward[t]
+    future = next_value[t]
+    if goes_on[t] and horizon > 1:
+        future += lam[t] * (lambda_return(t + 1, reward, discount, goes_on, next_value, lam, horizon - 1) - future)
+    return reward[t] + discount[t] * future
+
+
+def advantage(t, reward, discount, goes_on, next_value, lam, value):
+    if discount[t] == 0:
+        return reward[t] - value[t]
+    later = lam[t] * advantage(t + 1, reward, discount, goes_on, next_value, lam, value) if goes_on[t] else 0
+    return reward[t] + discount[t] * next_value[t] - value[t] + discount[t] * later

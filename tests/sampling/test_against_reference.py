@@ -42,11 +42,12 @@ def cases(draw, kind, goals):
     options = {
         "history": history,
         "padding": draw(st.sampled_from(["zeros", "repeat"])),
-        "n_step": draw(st.sampled_from([1, 2, 3, 50])),
+        "n_step": draw(st.sampled_from([1, 1, 2, 3, 50])),
         "gamma": draw(st.sampled_from([0.5, 0.99, 1, 0])),
         "delay": draw(st.none() | delays | by_agent),
         "prev_action": draw(st.booleans()),
         **draw(st.sampled_from(WAYS_TO_CHOOSE)),
+        "stride": draw(st.sampled_from([1, 2, 3])),
         "seed": 0,
     }
     if goals:

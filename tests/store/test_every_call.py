@@ -18,7 +18,7 @@ from tests.reference import tree
 
 ANY = st.integers(0, 999)
 WAYS_TO_CHOOSE = [{"priority": mr.Priority()}, {}, {"selector": mr.Shuffled()}, {"selector": mr.Recent(2)}]
-WINDOWS = [{}, {"history": 3, "n_step": 2}, {"delay": 2, "prev_action": True}]
+WINDOWS = [{}, {"history": 3, "n_step": 2}, {"delay": 2, "prev_action": True}, {"stride": 2}]
 GOALS = [{}, {"hindsight": mr.Hindsight(goal_reward, terminated_fn=reached)}]
 
 
@@ -159,6 +159,7 @@ class EveryCall(RuleBasedStateMachine):
         before = own.sampler.state_dict()
         try:
             own.sampler.load_state_dict(state)
+            own.read = None
         except ValueError as error:
             assert "unchanged" in str(error) and own.sampler.state_dict() == before
         self.sample(0 if is_alike else target_number)
