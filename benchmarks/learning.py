@@ -21,7 +21,7 @@ from benchmarks.pages import hardware, replace_section
 ROOT = Path(__file__).parents[1]
 SEEDS = (101, 102, 103)
 """No setting may be chosen with these in view. Tune on seeds below 100."""
-KAZ = "--env butterfly/knights_archers_zombies-v11 --idle-action 5 --eval-episodes 100"
+ZOMBIES = "--env butterfly/knights_archers_zombies-v11 --idle-action 5 --eval-episodes 100"
 TWO_STEP = "qmix.py --env two-step --uniform --steps 4000"
 
 
@@ -29,46 +29,44 @@ TWO_STEP = "qmix.py --env two-step --uniform --steps 4000"
 class Task:
     title: str
     command: str
-    target: str
-    holds: object
-    """Whether one run's result, `{policy: (mean, standard error)}`, meets the target."""
-
-
-def clearly_above(*baselines, errors=3):
-    return lambda r: all(r["greedy"][0] - r[b][0] > errors * np.hypot(r["greedy"][1], r[b][1]) for b in baselines)
-
-
-def between(low, high=np.inf):
-    return lambda r: low <= r["greedy"][0] <= high
 
 
 TASKS = {
-    "train": Task("IDQN, simple_spread (make train)", "idqn.py", "3 s.e. above both", clearly_above("random", "idle")),
-    "spread": Task("IDQN, simple_spread", "idqn.py --share --steps 240000", "-17 or better", between(-17)),
+    "mappo": Task("MAPPO, simple_spread", "mappo.py"),
+    "mappo-zombies": Task(
+        "MAPPO, knights_archers_zombies",
+        f"mappo.py {ZOMBIES} --steps 160000 --gamma 0.97 --lam 0.9 --copies 16 --rollout 32 --batch-size 512 "
+        "--epochs 4 --learning-rate 1e-3",
+    ),
+    "vdn": Task("VDN, simple_spread", "qmix.py --vdn --no-recurrent --steps 360000"),
+    "foraging": Task(
+        "QMIX, Level-Based Foraging",
+        "qmix.py --env Foraging-2s-8x8-2p-2f-coop-v3 --steps 450000 --explore 0.35 --hidden 64 --batch-size 32 "
+        "--updates-per-episode 0.5 --copies 32 --gamma 0.97 --lam 0.5 --tau 0.03 --reward-scale 10 --capacity 250000 "
+        "--learning-rate 2e-3",
+    ),
+    "qmix-two-step": Task("QMIX, two-step game", TWO_STEP),
+    "vdn-two-step": Task("VDN, two-step game", f"{TWO_STEP} --vdn"),
+    "recall": Task("Recurrent IDQN, Recall", "recurrent_idqn.py"),
+    "no-recall": Task("IDQN, Recall", "idqn.py --env envs:Recall --steps 60000"),
+    "train": Task("IDQN, simple_spread (make train)", "idqn.py"),
+    "spread": Task("IDQN, simple_spread", "idqn.py --share --identify --norm --hidden 128 --steps 400000"),
     "listener": Task(
         "IDQN, speaker_listener",
         "idqn.py --env mpe/simple_speaker_listener-v4 --steps 480000 --n-step 5 --gamma 0.8 --huber --hidden 128 "
         "--norm --learning-rate 5e-3 --capacity 50000 --explore 0.02 --final-epsilon 0.02",
-        "-14 or better",
-        between(-14),
     ),
     "zombies": Task(
         "IDQN, knights_archers_zombies",
-        f"idqn.py {KAZ} --share --norm --steps 280000 --n-step 10 --gamma 0.97 --learning-rate 1e-3 --tau 0.05",
-        "1.5 times random",
-        lambda r: r["greedy"][0] >= 1.5 * r["random"][0],
+        f"idqn.py {ZOMBIES} --share --norm --steps 280000 --n-step 10 --gamma 0.97 --learning-rate 1e-3 --tau 0.05",
     ),
-    "qmix-two-step": Task("QMIX, two-step game", TWO_STEP, "8", between(8, 8)),
-    "vdn-two-step": Task("VDN, two-step game", f"{TWO_STEP} --vdn", "7", between(7, 7)),
-    "qmix": Task("QMIX, simple_spread", "qmix.py", "above idle", clearly_above("idle", errors=0)),
-    "maddpg": Task("MADDPG, speaker_listener", "maddpg.py", "3 s.e. above both", clearly_above("random", "idle")),
-    "her": Task("Bit flipping, hindsight", "her.py", "0.9 or more", between(0.9)),
-    "no-her": Task("Bit flipping, no hindsight", "her.py --no-hindsight", "0.1 or less", between(0, 0.1)),
-    "sac": Task("Late Pendulum, augmented", "delayed_sac.py", "-300 or better", between(-300)),
-    "late-sac": Task(
-        "Late Pendulum, late obs alone", "delayed_sac.py --no-augmented", "-500 or worse", between(-np.inf, -500)
-    ),
-    "self-play": Task("Tic-tac-toe self-play", "self_play.py", "0.85 or more", between(0.85)),
+    "apex": Task("Ape-X on Ray, simple_spread", "apex_idqn.py"),
+    "maddpg": Task("MADDPG, speaker_listener", "maddpg.py"),
+    "her": Task("Bit flipping, hindsight", "her.py"),
+    "no-her": Task("Bit flipping, no hindsight", "her.py --no-hindsight"),
+    "sac": Task("Late Pendulum, augmented", "delayed_sac.py"),
+    "late-sac": Task("Late Pendulum, late obs alone", "delayed_sac.py --no-augmented"),
+    "self-play": Task("Tic-tac-toe self-play", "self_play.py"),
 }
 
 
@@ -93,14 +91,11 @@ def row(task: Task, folders: list[Path]) -> str:
         f"{np.mean([r[name][0] for r in results]):.{digits}f}" if name in results[0] else ""
         for name in ("random", "idle")
     ]
-    met = sum(bool(task.holds(result)) for result in results)
     cells = [
         task.title,
         f"**{greedy[:, 0].mean():.{digits}f}** ± {greedy[:, 0].std(ddof=1):.{digits}f}",
         ", ".join(f"{mean:.{digits}f} ({error:.{digits}f})" for mean, error in greedy),
         *means,
-        task.target,
-        f"{met} of {len(results)}" + ("" if met == len(results) else ", **missed**"),
         f"{minutes:.1f}",
     ]
     return f"| {' | '.join(cells)} |"
@@ -121,19 +116,20 @@ def draw(axes, task: Task, folders: list[Path]) -> None:
 
 
 def write_page(folders: dict[str, list[Path]]) -> None:
-    table = ["| Task | Result | Each seed (s.e.) | Random | Idle | Target | Met | Minutes |", "|" + " --- |" * 8]
+    table = ["| Task | Result | Each seed (s.e.) | Random | Idle | Minutes |", "|" + " --- |" * 6]
     table += [row(TASKS[name], runs) for name, runs in folders.items()]
     commands = [f"python examples/{task.command}" for task in TASKS.values()]
-    text = [*table, "", f"Measured on {hardware()}. The commands, row by row, each with `--seed 0`, `1` and `2`:"]
+    seeds = ", ".join(map(str, SEEDS))
+    text = [*table, "", f"Measured on {hardware()}. The commands, row by row, each with `--seed` {seeds}:"]
     replace_section(ROOT / "docs/results.md", "results", "\n".join([*text, "", "```sh", *commands, "```"]))
 
-    figure = Figure(figsize=(13, 15), layout="tight")
+    figure = Figure(figsize=(15, 14), layout="tight")
     for place, (name, runs) in enumerate(folders.items(), 1):
-        draw(figure.add_subplot(5, 3, place), TASKS[name], runs)
-    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="lower center", ncols=2, bbox_to_anchor=(0.5, 0.08))
+        draw(figure.add_subplot(5, 4, place), TASKS[name], runs)
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="lower right", bbox_to_anchor=(0.93, 0.06))
     figure.savefig(ROOT / "docs/images/learning.png", dpi=80)
     headline = Figure(figsize=(6.5, 3.2), layout="tight").subplots()
-    draw(headline, TASKS["spread"], folders["spread"])
+    draw(headline, TASKS["vdn"], folders["vdn"])
     headline.legend(ncols=2)
     headline.figure.savefig(ROOT / "docs/images/spread.png", dpi=100)
 

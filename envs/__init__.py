@@ -2,7 +2,8 @@
 
 from envs.bit_flipping import BitFlipping
 from envs.counting import Counting
+from envs.recall import Recall
 from envs.traffic_lights import TrafficLights
 from envs.two_step import TwoStep
 
-__all__ = ["BitFlipping", "Counting", "TrafficLights", "TwoStep"]
+__all__ = ["BitFlipping", "Counting", "Recall", "TrafficLights", "TwoStep"]

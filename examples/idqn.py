@@ -5,7 +5,9 @@ python examples/idqn.py --env mpe/simple_spread-v4
 
 import copy
 import json
+import pkgutil
 import signal
+import sys
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -23,11 +25,13 @@ from tqdm import tqdm
 
 import marl_replay as mr
 
+sys.path.append(str(Path(__file__).parents[1]))  # For the small environments in envs/.
+
 
 @dataclass
 class Args:
     env: str = "mpe/simple_spread-v4"
-    """A `pettingzoo.make` id."""
+    """A `pettingzoo.make` id, or `module:callable`."""
     env_kwargs: str = "{}"
     """Arguments of the environment, as JSON."""
     steps: int = 40_000
@@ -37,6 +41,8 @@ class Args:
     seed: int = 0
     share: bool = False
     """Agents with equal spaces share one network."""
+    identify: bool = False
+    """Tell a shared network which agent it acts for, so that the agents can take different roles."""
     cnn: bool = False
     """Observations are images: show them grey at 84x84 to a small convolutional network."""
     huber: bool = False
@@ -70,12 +76,25 @@ class Args:
     The run's flags are restored, but for those that are given again."""
 
 
-FIXED = ("env", "env_kwargs", "copies", "share", "cnn", "norm", "history", "prioritized", "capacity", "hidden")
+FIXED = (
+    "env",
+    "env_kwargs",
+    "copies",
+    "share",
+    "identify",
+    "cnn",
+    "norm",
+    "history",
+    "prioritized",
+    "capacity",
+    "hidden",
+)
 """The flags that a resumed run cannot change."""
 
 
 def folder_of(args: Args) -> Path:
-    return args.out.expanduser() if args.out else Path("runs") / f"idqn-{args.env.replace('/', '-')}-{args.seed}"
+    name = f"idqn-{args.env.replace('/', '-').replace(':', '-')}-{args.seed}"
+    return args.out.expanduser() if args.out else Path("runs") / name
 
 
 def read_args() -> Args:
@@ -97,12 +116,15 @@ def read_args() -> Args:
 
 
 def make_env(args: Args) -> pettingzoo.ParallelEnv:
-    env = pettingzoo.make("parallel", args.env, **json.loads(args.env_kwargs))
+    kwargs = json.loads(args.env_kwargs)
+    env = (
+        pkgutil.resolve_name(args.env)(**kwargs) if ":" in args.env else pettingzoo.make("parallel", args.env, **kwargs)
+    )
     return supersuit.resize_v1(supersuit.color_reduction_v0(env, mode="full"), 84, 84) if args.cnn else env
 
 
-def make_network(args: Args, seen: spaces.Space, actions: int) -> nn.Module:
-    body, size = [], args.history * spaces.flatdim(seen)
+def make_network(args: Args, seen: spaces.Space, agents: int, actions: int) -> nn.Module:
+    body, size = [], args.history * spaces.flatdim(seen) + agents * args.identify
     if args.cnn:
         body = [nn.Conv2d(args.history, 16, 8, 4), nn.ReLU(), nn.Conv2d(16, 32, 4, 2), nn.ReLU()]
         size = 32 * 9 * 9
@@ -130,12 +152,19 @@ class Learner:
             seed=seed,
             device=args.device,
         )
-        self.q = make_network(args, seen, int(self.choices.n))
+        self.q = make_network(args, seen, len(agents), int(self.choices.n))
         self.target = copy.deepcopy(self.q)
         self.optimizer = torch.optim.Adam(self.q.parameters(), args.learning_rate, fused=True)
 
     def inputs(self, batch: mr.Batch, field: str) -> torch.Tensor:
-        return getattr(batch, field) / 255 if self.args.cnn else batch.vector(field)
+        if self.args.cnn:
+            return getattr(batch, field) / 255
+        seen = batch.vector(field)
+        if not self.args.identify:
+            return seen
+        names = torch.eye(len(self.agents), device=seen.device)
+        own = names[:, None].expand(-1, batch.size, -1) if batch.agent_index is None else names[batch.agent_index]
+        return torch.cat([seen, own], -1)
 
     @torch.no_grad()
     def act(self, sampler: mr.AgentSampler, epsilon: float) -> dict:
@@ -218,6 +247,8 @@ def main(args: Args) -> None:
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)  # Idle units leave tiny numbers in Adam, which the processor is slow with.
     torch.manual_seed(args.seed)
+    if args.identify and args.cnn:
+        raise SystemExit("--identify adds numbers to a vector, so it does not work with --cnn.")
     out = folder_of(args)
     out.mkdir(parents=True, exist_ok=True)
 

@@ -1,66 +1,92 @@
-"""Recurrent QMIX, or VDN, on whole joint episodes with the global state.
+"""QMIX, or VDN, with TD(λ) targets on whole joint episodes.
 
-python examples/qmix.py                      # simple_spread
+python examples/qmix.py --vdn --no-recurrent                 # simple_spread
 python examples/qmix.py --env two-step --steps 4000 --uniform [--vdn]
+
+docs/results.md has the settings for Level-Based Foraging.
 """
 
 import copy
-import json
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-import mpe2  # noqa: F401  Registers the mpe/... ids.
-import numpy as np
-import pettingzoo
 import torch
 import tyro
-from matplotlib.figure import Figure
+from gymnasium import spaces
+from playing import Copies, baselines, epsilon_greedy, legal, run_name, use_one_core
+from reporting import evaluation_seeds, report
 from torch import nn
-from tqdm import tqdm
 
 import marl_replay as mr
-
-sys.path.insert(0, str(Path(__file__).parents[1]))
-from envs import TwoStep
 
 
 @dataclass
 class Args:
     env: str = "mpe/simple_spread-v4"
-    """The word two-step, or the `pettingzoo.make` id of an environment with a state and agents that are alike."""
+    """A `pettingzoo.make` id, a Level-Based Foraging id, `module:callable` or two-step. Its agents must be alike."""
+    env_kwargs: str = "{}"
+    """Arguments of the environment, as JSON."""
     vdn: bool = False
     """Add the agents' values up instead of mixing them."""
+    recurrent: bool = True
+    """Give the agents a memory, and show them their previous action."""
+    prioritized: bool = False
+    """Draw episodes by their error."""
     uniform: bool = False
     """Explore uniformly throughout."""
-    steps: int = 50_000
+    steps: int = 300_000
+    """Environment steps, over all copies."""
+    copies: int = 16
     seed: int = 0
-    gamma: float = 0.9
+    gamma: float = 0.85
+    lam: float = 0.3
+    reward_scale: float = 1.0
+    """The learner multiplies the rewards by this."""
     capacity: int = 100_000
-    batch_size: int = 32
-    """Episodes per update; there is one update per episode played."""
-    hidden: int = 64
-    learning_rate: float = 2e-3
-    tau: float = 0.05
+    batch_size: int = 16
+    """Episodes per update."""
+    updates_per_episode: float = 2.0
+    hidden: int = 128
+    learning_rate: float = 1e-3
+    """It falls linearly to zero."""
+    tau: float = 0.04
+    explore: float = 0.1
+    """The part of the run over which epsilon falls from 1 to its final value."""
+    final_epsilon: float = 0.05
     eval_episodes: int = 200
+    idle_action: int | None = 0
+    """The action of the do-nothing baseline."""
     out: Path | None = None
 
 
+def layer(inputs: int, outputs: int) -> nn.Module:
+    return nn.Sequential(nn.Linear(inputs, outputs), nn.LayerNorm(outputs), nn.ReLU())
+
+
 class Agents(nn.Module):
-    """One recurrent network for all agents, told which one it is."""
+    """One network for all agents, told which one it is."""
 
-    def __init__(self, agents: int, seen: int, actions: int, hidden: int) -> None:
+    def __init__(self, args: Args, agents: int, seen: int, actions: int) -> None:
         super().__init__()
-        self.embed = nn.Linear(seen + actions, hidden)
-        self.identity = nn.Parameter(torch.randn(agents, 1, 1, hidden) * 0.1)
-        self.memory = nn.GRU(hidden, hidden, batch_first=True)
-        self.head = nn.Linear(hidden, actions)
+        self.embed = layer(seen + actions * args.recurrent + agents, args.hidden)
+        self.cell = nn.GRU(args.hidden, args.hidden, batch_first=True) if args.recurrent else None
+        self.layers = None if args.recurrent else nn.Sequential(*(layer(args.hidden, args.hidden) for _ in range(2)))
+        self.head = nn.Linear(args.hidden, 1 + actions)
 
-    def forward(self, obs, prev_action, memory=None):
-        """`[A, B, time, ...]` to action values, and the memory after the last position."""
-        inputs = (self.embed(torch.cat([obs.float(), prev_action], -1)) + self.identity).relu()
-        features, memory = self.memory(inputs.flatten(0, 1), memory)
-        return self.head(features.view_as(inputs) + inputs), memory
+    def forward(self, batch: mr.Batch, memory=None):
+        """Action values `[A, B, time, actions]`, and the last memory. `latest()` counts as one position."""
+        parts = [batch.vector("obs")] + ([] if self.cell is None else [batch.prev_action])
+        inputs = torch.cat(parts, -1)
+        inputs = inputs if inputs.ndim == 4 else inputs[:, :, None]
+        identity = torch.eye(len(inputs))[:, None, None].expand(*inputs.shape[:3], -1)
+        features = self.embed(torch.cat([inputs, identity], -1))
+        if self.cell is None:
+            features = self.layers(features)
+        else:
+            outputs, memory = self.cell(features.flatten(0, 1), memory)
+            features = features + outputs.view_as(features)
+        value, advantages = self.head(features).tensor_split([1], -1)
+        return value + advantages - advantages.mean(-1, keepdim=True), memory
 
 
 class Mixer(nn.Module):
@@ -71,104 +97,120 @@ class Mixer(nn.Module):
 
     def __init__(self, agents: int, state: int, width: int = 32) -> None:
         super().__init__()
-        self.first, self.second = nn.Linear(state, agents * width), nn.Linear(state, width)
+        self.first = nn.Linear(state, agents * width)
+        self.second = nn.Linear(state, width)
         self.bias = nn.Linear(state, width)
         self.baseline = nn.Sequential(nn.Linear(state, width), nn.ReLU(), nn.Linear(width, 1))
 
     def forward(self, values, state):
         weights = nn.functional.softplus(self.first(state)).unflatten(-1, (len(values), -1))
-        hidden = nn.functional.elu(torch.einsum("abt,btaw->btw", values, weights) + self.bias(state))
+        hidden = nn.functional.elu((values.movedim(0, -1)[..., None] * weights).sum(-2) + self.bias(state))
         return (hidden * self.second(state).softmax(-1)).sum(-1) + self.baseline(state)[..., 0]
 
 
 class Team(nn.Module):
+    """Without a global state, the mixer sees all agents' observations."""
+
     def __init__(self, args: Args, store: mr.Store) -> None:
         super().__init__()
-        seen, choices = store.observation_spaces[store.agents[0]], store.action_spaces[store.agents[0]]
-        self.agents = Agents(len(store.agents), seen.shape[0], int(choices.n), args.hidden)
-        self.mixer = None if args.vdn else Mixer(len(store.agents), store.state_space.shape[0])
+        agents = len(store.agents)
+        seen = spaces.flatdim(store.observation_spaces[store.agents[0]])
+        self.agents = Agents(args, agents, seen, int(store.action_spaces[store.agents[0]].n))
+        self.state_field = "obs" if store.state_space is None else "state"
+        state = agents * seen if store.state_space is None else spaces.flatdim(store.state_space)
+        self.mixer = None if args.vdn else Mixer(agents, state)
 
-    def mix(self, values, state):
-        return values.sum(0) if self.mixer is None else self.mixer(values, state.float())
-
-
-def loss_of(batch: mr.Batch, team: Team, target: Team) -> torch.Tensor:
-    whole = batch.trajectory  # One position longer, so that it ends in the final observation.
-    values = team.agents(whole.obs, whole.prev_action)[0]
-    taken = values[:, :, :-1].gather(-1, batch.action[..., None])[..., 0]
-    with torch.no_grad():
-        best = values[:, :, 1:].argmax(-1, keepdim=True)
-        after = target.agents(whole.obs, whole.prev_action)[0][:, :, 1:].gather(-1, best)[..., 0]
-        future = target.mix(after * batch.next_alive, whole.state[:, 1:])
-        wanted = batch.reward.mean(0) + batch.team_discount * future
-    return (team.mix(taken * batch.alive, batch.state) - wanted)[batch.valid].square().mean()
+    def mix(self, values, batch: mr.Batch, prefix: str = ""):
+        return values.sum(0) if self.mixer is None else self.mixer(values, batch.flat(prefix + self.state_field))
 
 
-@torch.no_grad()
-def play(env, sampler: mr.JointSampler, team: Team | None, epsilon: float, seed: int | None = None) -> float:
-    """One episode's return, averaged over the agents. Without a team, everyone does nothing."""
-    env.reset(seed=seed)
-    total, memory, actions = 0.0, None, [0] * len(sampler.agents)
-    while env.agents:
-        if team is not None:
-            now = sampler.latest(lane=None)
-            values, memory = team.agents(now.obs[:, :, None], now.prev_action[:, :, None], memory)
-            values = torch.where(torch.rand_like(values[..., :1]) < epsilon, torch.rand_like(values), values)
-            actions = values.argmax(-1).flatten().tolist()
-        chosen = dict(zip(sampler.agents, actions, strict=True))
-        total += sum(env.step({agent: chosen[agent] for agent in env.agents})[1].values()) / len(actions)
-    return total
+class Learner:
+    def __init__(self, args: Args, copies: Copies) -> None:
+        self.args = args
+        self.team_reward = copies.team_reward
+        self.sampler = mr.JointSampler(
+            copies.store,
+            gamma=args.gamma,
+            prev_action=args.recurrent,
+            priority=mr.Priority() if args.prioritized else None,
+            seed=args.seed,
+            device="cpu",
+        )
+        self.team = Team(args, copies.store)
+        self.target = copy.deepcopy(self.team)
+        self.optimizer = torch.optim.Adam(self.team.parameters(), args.learning_rate, fused=True)
+
+    def errors(self, batch: mr.Batch) -> torch.Tensor:
+        """The team's, `[B, time]`, with 0 in padding."""
+        whole = batch.trajectory  # One position longer, so that it ends in the final observation.
+        values = self.team.agents(whole)[0]
+        taken = values[:, :, :-1].gather(-1, batch.action[..., None].long())[..., 0]
+        with torch.no_grad():
+            best = legal(values[:, :, 1:], batch.next_action_mask).argmax(-1, keepdim=True)
+            after = self.target.agents(whole)[0][:, :, 1:].gather(-1, best)[..., 0]
+            next_value = self.target.mix(after * batch.next_alive, batch, "next_")
+        wanted = mr.lambda_return(batch, next_value, self.args.lam, reward=self.team_reward)
+        return (self.team.mix(taken * batch.alive, batch) - wanted) * batch.valid
+
+    def update(self, progress: float) -> None:
+        args = self.args
+        if args.prioritized:
+            self.sampler.beta = 0.4 + 0.6 * progress
+        batch = self.sampler.sample_episodes(args.batch_size, prioritized=args.prioritized)
+        batch.reward *= args.reward_scale
+        losses = self.errors(batch).square().sum(-1)  # Of each episode.
+        if args.prioritized:
+            self.sampler.update_priorities(batch.index, (losses / batch.valid.sum(-1)).sqrt())
+            losses = losses * batch.weight
+        self.optimizer.param_groups[0]["lr"] = args.learning_rate * (1 - progress)
+        self.optimizer.zero_grad()
+        (losses.sum() / batch.valid.sum()).backward()
+        nn.utils.clip_grad_norm_(self.team.parameters(), 10, foreach=True)
+        self.optimizer.step()
+        with torch.no_grad():
+            for slow, fast in zip(self.target.parameters(), self.team.parameters(), strict=True):
+                slow.lerp_(fast, args.tau)
 
 
-def report(out: Path, curve: list, results: dict[str, np.ndarray]) -> None:
-    out.mkdir(parents=True, exist_ok=True)
-    np.savetxt(out / "curve.csv", curve, "%.7g", ",", header="step,return", comments="")
-    summary = {name: [values.mean(), values.std(ddof=1) / len(values) ** 0.5] for name, values in results.items()}
-    (out / "result.json").write_text(json.dumps(summary))
-    axes = Figure(layout="tight").subplots(subplot_kw={"title": out.name, "xlabel": "steps", "ylabel": "return"})
-    axes.plot(*np.transpose([chunk.mean(0) for chunk in np.array_split(curve, min(len(curve), 50))]))
-    axes.figure.savefig(out / "curve.png")
-    for name, (mean, error) in summary.items():
-        print(f"{name:>7}: {mean:.2f} ± {error:.2f}")
+class Player:
+    """Acts for all agents in all lanes of one store."""
+
+    def __init__(self, learner: Learner, store: mr.Store) -> None:
+        self.agents = learner.team.agents
+        self.sampler = learner.sampler.on(store)
+        self.memory = None
+
+    @torch.no_grad()
+    def act(self, epsilon: float) -> dict:
+        now = self.sampler.latest(lane=None)
+        if self.memory is not None:
+            self.memory *= now.t.reshape(-1, 1) > 0
+        values, self.memory = self.agents(now, self.memory)
+        return dict(zip(now.agents, epsilon_greedy(values[:, :, 0], now.action_mask, epsilon).tolist(), strict=True))
 
 
 def main(args: Args) -> None:
-    torch.set_num_threads(1)
-    torch.set_flush_denormal(True)  # Idle units leave tiny numbers in Adam, which the processor is slow with.
-    torch.manual_seed(args.seed)
+    use_one_core(args.seed)
+    env = "envs:TwoStep" if args.env == "two-step" else args.env
+    has_state = not (args.vdn or env.startswith("Foraging-"))
+    copies = Copies(env, args.env_kwargs, args.copies, args.capacity, state=has_state)
+    learner = Learner(args, copies)
 
-    def make_env(capacity: int):
-        env = TwoStep() if args.env == "two-step" else pettingzoo.make("parallel", args.env)
-        return mr.record(env, capacity=capacity, state=True)
+    player = Player(learner, copies.store)
+    updates = 0
+    for progress in copies.train(args.steps):
+        epsilon = max(1 - (1 - args.final_epsilon) * progress / max(args.explore, 1e-9), args.final_epsilon)
+        copies.step(player.act(1 if args.uniform else epsilon))
+        while updates < args.updates_per_episode * len(copies.curve):
+            learner.update(progress)
+            updates += 1
 
-    env = make_env(args.capacity)
-    sampler = mr.JointSampler(env.store, gamma=args.gamma, prev_action=True, seed=args.seed, device="cpu")
-    team = Team(args, env.store)
-    target = copy.deepcopy(team)
-    optimizer = torch.optim.Adam(team.parameters(), args.learning_rate, fused=True)
-
-    curve = []
-    with tqdm(total=args.steps, unit="step", mininterval=1) as bar:
-        while (step := env.store.total_steps) < args.steps:
-            epsilon = 1 if args.uniform else max(1 - step / (0.3 * args.steps), 0.05)
-            curve.append([step, play(env, sampler, team, epsilon, None if curve else args.seed)])
-            optimizer.param_groups[0]["lr"] = args.learning_rate * (1 - step / args.steps)
-            optimizer.zero_grad()
-            loss_of(sampler.sample_episodes(args.batch_size), team, target).backward()
-            nn.utils.clip_grad_norm_(team.parameters(), 10)
-            optimizer.step()
-            with torch.no_grad():
-                for slow, fast in zip(target.parameters(), team.parameters(), strict=True):
-                    slow.lerp_(fast, args.tau)
-            bar.set_postfix_str(f"return {np.mean([r for _, r in curve[-100:]]):.2f}", refresh=False)
-            bar.update(env.store.total_steps - step)
-
-    trial = make_env(2)
-    watcher, seeds = sampler.on(trial.store), range(1_000_000, 1_000_000 + args.eval_episodes)
-    policies = {"greedy": (team, 0), "random": (team, 1), "idle": (None, 0)}
-    results = {name: np.array([play(trial, watcher, *policy, s) for s in seeds]) for name, policy in policies.items()}
-    name = f"{'vdn' if args.vdn else 'qmix'}-{args.env.replace('/', '-')}-{args.seed}"
-    report(args.out or Path("runs") / name, curve, results)
+    seeds = evaluation_seeds(args.seed, args.eval_episodes)
+    trial = Copies(env, args.env_kwargs, copies=1, capacity=2)
+    player = Player(learner, trial.store)
+    greedy = trial.evaluate(lambda: (player.act(epsilon=0), None), seeds)
+    results = {"greedy": greedy, **baselines(env, args.env_kwargs, seeds, args.idle_action)}
+    report(args.out or run_name("vdn" if args.vdn else "qmix", args.env, args.seed), copies.curve, results)
 
 
 if __name__ == "__main__":

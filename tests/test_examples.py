@@ -1,4 +1,4 @@
-"""Every example runs briefly, as a user would start it, and the two quickest are trained to their thresholds."""
+"""Every example runs briefly, as a user would start it, and the quickest are trained to their thresholds."""
 
 import json
 import re
@@ -37,8 +37,12 @@ ZOMBIES = '--env butterfly/knights_archers_zombies-v11 --env-kwargs {"max_cycles
         f"{IDQN} --steps 240 --env mpe/simple_speaker_listener-v4 --history 2 --prioritized --huber",
         f"{IDQN} --steps 80 {ZOMBIES} --share --copies 2",
         f"{IDQN} --steps 60 {PISTONS} --cnn --history 2 --share --copies 1",
-        "qmix.py --steps 200",
-        "qmix.py --steps 100 --vdn --env two-step",
+        f"{IDQN} --steps 240 --env envs:Recall --share --identify",
+        "mappo.py --steps 200 --copies 4",
+        f"mappo.py --steps 80 {ZOMBIES} --copies 2 --recurrent",
+        "mappo.py --steps 200 --copies 4 --independent --env mpe/simple_speaker_listener-v4",
+        "qmix.py --steps 200 --copies 4 --prioritized",
+        "qmix.py --steps 200 --copies 2 --vdn --no-recurrent --env Foraging-2s-8x8-2p-2f-coop-v3",
         "maddpg.py --steps 200 --warmup 50",
         "her.py --steps 200",
         "delayed_sac.py --steps 250 --warmup 200",
@@ -86,6 +90,15 @@ def test_idqn_saves_on_ctrl_c_and_resumes(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["qmix-two-step", "vdn-two-step", "her"])
-def test_an_example_reaches_its_threshold(name, tmp_path):
-    assert TASKS[name].holds(run(TASKS[name].command, tmp_path))
+@pytest.mark.parametrize(
+    ("line", "least", "most"),
+    [
+        (TASKS["qmix-two-step"].command, 8, 8),
+        (TASKS["vdn-two-step"].command, 7, 7),
+        (TASKS["her"].command, 0.9, 1),
+        (TASKS["recall"].command, 0.9, 1),
+        ("mappo.py --recurrent --independent --env envs:Recall --steps 60000", 0.9, 1),
+    ],
+)
+def test_an_example_reaches_its_threshold(line, least, most, tmp_path):
+    assert least <= run(line, tmp_path)["greedy"][0] <= most

@@ -181,6 +181,31 @@ def test_priorities_and_weights_span_the_shards_and_resume(unequal):
     assert twin.sample(6000).index.tolist() == batch.index.tolist()
 
 
+@pytest.mark.parametrize("priority", [None, mr.Priority()])
+def test_a_stride_spans_the_shards(unequal, priority):
+    sampler = distributed.AgentSampler(unequal, "a", stride=2, priority=priority, seed=0)
+
+    seen, counts = np.unique(sampler.sample(1000).obs, return_counts=True)
+
+    assert seen.tolist() == sorted(sampler.all().obs) == [0, 10, 12, 14, 16] and len(sampler) == 5
+    assert stats.chisquare(counts).pvalue > 1e-3
+
+
+def test_episodes_are_drawn_by_priority_over_all_shards_and_padded_to_a_length(unequal):
+    sampler = distributed.JointSampler(unequal, priority=mr.Priority(alpha=1, beta=1, epsilon=0), seed=0)
+    every = sampler.all()
+    sampler.update_priorities(every.index, 20 - every.obs[0])
+
+    batch = sampler.sample_episodes(1800, length=6, prioritized=True)
+
+    firsts, counts = np.unique(batch.obs[0, :, 0], return_counts=True)
+    assert firsts.tolist() == [0, 10, 14] and stats.chisquare(counts, [1000, 500, 300]).pvalue > 1e-3
+    assert np.allclose(batch.weight, 6 / (20 - batch.obs[0, :, 0])) and batch.valid.shape == (1800, 6)
+    assert mr.lambda_return(batch, np.zeros((1800, 6)), lam=1, reward="sum").shape == (1800, 6)
+    with pytest.raises(ValueError, match="length"):
+        sampler.sample_episodes(100, length=3)
+
+
 def test_a_new_step_enters_with_the_highest_priority_of_any_shard():
     with sharded(numbers_store(), collectors=2, shards=2) as service:
         live(service.writer(0), [0, 1]).flush()
@@ -244,7 +269,7 @@ def test_what_needs_all_steps_in_one_process_is_refused_by_name():
     with sharded(numbers_store(), collectors=1) as service:
         sampler, on_writer = distributed.AgentSampler(service), mr.AgentSampler(live(service.writer(0), [0, 1]))
 
-        for name in ("indices", "get", "get_sequences", "can_get", "priorities", "write_back"):
+        for name in ("indices", "get", "get_sequences", "can_get", "priorities", "write_back", "rollout"):
             with pytest.raises(NotImplementedError, match=name):
                 getattr(sampler, name)()
         with pytest.raises(ValueError, match="selector"):
