@@ -22,7 +22,7 @@ ROOT = Path(__file__).parents[1]
 SEEDS = (101, 102, 103)
 """No setting may be chosen with these in view. Tune on seeds below 100."""
 ZOMBIES = "--env butterfly/knights_archers_zombies-v11 --idle-action 5 --eval-episodes 100"
-TWO_STEP = "qmix.py --env two-step --uniform --steps 4000"
+TWO_STEP = "qmix.py --env two-step --uniform --steps 4000 --hidden 32 --updates-per-episode 1"
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ TASKS = {
     "mappo": Task("MAPPO, simple_spread", "mappo.py"),
     "mappo-zombies": Task(
         "MAPPO, knights_archers_zombies",
-        f"mappo.py {ZOMBIES} --steps 160000 --gamma 0.97 --lam 0.9 --copies 16 --rollout 32 --batch-size 512 "
+        f"mappo.py {ZOMBIES} --steps 100000 --gamma 0.97 --lam 0.9 --copies 16 --rollout 32 --batch-size 512 "
         "--epochs 4 --learning-rate 1e-3",
     ),
     "vdn": Task("VDN, simple_spread", "qmix.py --vdn --no-recurrent --steps 360000"),

@@ -33,7 +33,7 @@ class Args:
     prioritized: bool = False
     """Draw episodes by their error."""
     uniform: bool = False
-    """Explore uniformly throughout."""
+    """Explore uniformly throughout. Later rewards then say nothing of good play, so `lam` is taken as 0."""
     steps: int = 300_000
     """Environment steps, over all copies."""
     copies: int = 16
@@ -149,7 +149,8 @@ class Learner:
             best = legal(values[:, :, 1:], batch.next_action_mask).argmax(-1, keepdim=True)
             after = self.target.agents(whole)[0][:, :, 1:].gather(-1, best)[..., 0]
             next_value = self.target.mix(after * batch.next_alive, batch, "next_")
-        wanted = mr.lambda_return(batch, next_value, self.args.lam, reward=self.team_reward)
+        lam = 0 if self.args.uniform else self.args.lam
+        wanted = mr.lambda_return(batch, next_value, lam, reward=self.team_reward)
         return (self.team.mix(taken * batch.alive, batch) - wanted) * batch.valid
 
     def update(self, progress: float) -> None:
