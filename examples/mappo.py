@@ -209,6 +209,8 @@ def main(args: Args) -> None:
     capacity = args.copies * (2 * args.rollout + 1)
     copies = Copies(args.env, args.env_kwargs, args.copies, capacity, state=not args.independent, extras=extras)
     store = copies.store
+    if store.state_space is None and not args.independent:
+        raise SystemExit(f"{args.env} has no global state for the critics. Add --independent.")
     alike: dict = {}
     for agent in store.agents:
         alike.setdefault(repr((store.observation_spaces[agent], store.action_spaces[agent])), []).append(agent)

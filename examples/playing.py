@@ -40,17 +40,20 @@ def use_one_core(seed: int) -> None:
 class Copies:
     """Copies of an environment with discrete actions, each recorded into a lane of `store`.
 
+    `state` asks for the global state too, if the environment has one.
+
     Attributes:
         team_reward: how the agents' rewards make the team's: "sum" in Level-Based Foraging, where all food is worth 1,
             and otherwise "mean".
         curve: for each finished episode, the steps so far and the team's return.
     """
 
-    def __init__(self, name: str, kwargs: str, copies: int, capacity: int, **store_options) -> None:
+    def __init__(self, name: str, kwargs: str, copies: int, capacity: int, state: bool = False, extras=None) -> None:
         envs = [make_env(name, kwargs) for _ in range(copies)]
         self._has_tuples = isinstance(envs[0], gymnasium.Env)
         agents = [f"agent_{i}" for i in range(len(envs[0].action_space))] if self._has_tuples else None
-        self.store = mr.Store.for_env(envs[0], capacity, lanes=copies, agents=agents, **store_options)
+        state = state and hasattr(envs[0], "state_space")
+        self.store = mr.Store.for_env(envs[0], capacity, lanes=copies, agents=agents, state=state, extras=extras)
         for agent, space in self.store.action_spaces.items():
             if not isinstance(space, gymnasium.spaces.Discrete) or space.start:
                 raise SystemExit(f"This example needs discrete actions from 0 on, but {agent!r} has {space}.")

@@ -73,8 +73,11 @@ class Agents(nn.Module):
         self.layers = None if args.recurrent else nn.Sequential(*(layer(args.hidden, args.hidden) for _ in range(2)))
         self.head = nn.Linear(args.hidden, 1 + actions)
 
-    def forward(self, batch: mr.Batch, memory=None):
-        """Action values `[A, B, time, actions]`, and the last memory. `latest()` counts as one position."""
+    def forward(self, batch: mr.Batch, first, memory=None):
+        """Action values `[A, B, time, actions]`, and the last memory. `latest()` counts as one position.
+
+        `first`, `[A, B, time]`, says where a life begins.
+        """
         parts = [batch.vector("obs")] + ([] if self.cell is None else [batch.prev_action])
         inputs = torch.cat(parts, -1)
         inputs = inputs if inputs.ndim == 4 else inputs[:, :, None]
@@ -83,10 +86,19 @@ class Agents(nn.Module):
         if self.cell is None:
             features = self.layers(features)
         else:
-            outputs, memory = self.cell(features.flatten(0, 1), memory)
+            outputs, memory = self.unroll(features.flatten(0, 1), first.flatten(0, 1), memory)
             features = features + outputs.view_as(features)
         value, advantages = self.head(features).tensor_split([1], -1)
         return value + advantages - advantages.mean(-1, keepdim=True), memory
+
+    def unroll(self, features, first, memory):
+        """The cell's outputs and its last memory. It runs in one piece up to where an agent joins."""
+        joins = first[:, 1:].any(0).nonzero()[:, 0] + 1
+        outputs = []
+        for piece, is_first in zip(features.tensor_split(joins, 1), first.tensor_split(joins, 1), strict=True):
+            output, memory = self.cell(piece, None if memory is None else memory * ~is_first[:, :1])
+            outputs.append(output)
+        return torch.cat(outputs, 1), memory
 
 
 class Mixer(nn.Module):
@@ -143,11 +155,11 @@ class Learner:
     def errors(self, batch: mr.Batch) -> torch.Tensor:
         """The team's, `[B, time]`, with 0 in padding."""
         whole = batch.trajectory  # One position longer, so that it ends in the final observation.
-        values = self.team.agents(whole)[0]
+        values = self.team.agents(whole, whole.first)[0]
         taken = values[:, :, :-1].gather(-1, batch.action[..., None].long())[..., 0]
         with torch.no_grad():
             best = legal(values[:, :, 1:], batch.next_action_mask).argmax(-1, keepdim=True)
-            after = self.target.agents(whole)[0][:, :, 1:].gather(-1, best)[..., 0]
+            after = self.target.agents(whole, whole.first)[0][:, :, 1:].gather(-1, best)[..., 0]
             next_value = self.target.mix(after * batch.next_alive, batch, "next_")
         lam = 0 if self.args.uniform else self.args.lam
         wanted = mr.lambda_return(batch, next_value, lam, reward=self.team_reward)
@@ -184,17 +196,14 @@ class Player:
     @torch.no_grad()
     def act(self, epsilon: float) -> dict:
         now = self.sampler.latest(lane=None)
-        if self.memory is not None:
-            self.memory *= now.t.reshape(-1, 1) > 0
-        values, self.memory = self.agents(now, self.memory)
+        values, self.memory = self.agents(now, now.t[..., None] == 0, self.memory)
         return dict(zip(now.agents, epsilon_greedy(values[:, :, 0], now.action_mask, epsilon).tolist(), strict=True))
 
 
 def main(args: Args) -> None:
     use_one_core(args.seed)
     env = "envs:TwoStep" if args.env == "two-step" else args.env
-    has_state = not (args.vdn or env.startswith("Foraging-"))
-    copies = Copies(env, args.env_kwargs, args.copies, args.capacity, state=has_state)
+    copies = Copies(env, args.env_kwargs, args.copies, args.capacity, state=not args.vdn)
     learner = Learner(args, copies)
 
     player = Player(learner, copies.store)

@@ -1,17 +1,21 @@
 """Every example runs briefly, as a user would start it, and the quickest are trained to their thresholds."""
 
+import importlib
 import json
 import re
 import signal
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from gymnasium import spaces
 
 import marl_replay as mr
 from benchmarks.learning import TASKS
 from tests.pages import ROOT
+from tests.play import numbers_store
 
 
 def command(line, out):
@@ -42,6 +46,7 @@ ZOMBIES = '--env butterfly/knights_archers_zombies-v11 --env-kwargs {"max_cycles
         f"mappo.py --steps 80 {ZOMBIES} --copies 2 --recurrent",
         "mappo.py --steps 200 --copies 4 --independent --env mpe/simple_speaker_listener-v4",
         "qmix.py --steps 200 --copies 4 --prioritized",
+        "qmix.py --steps 200 --copies 4 --env envs:Recall",
         "qmix.py --steps 200 --copies 2 --vdn --no-recurrent --env Foraging-2s-8x8-2p-2f-coop-v3",
         "maddpg.py --steps 200 --warmup 50",
         "her.py --steps 200",
@@ -53,6 +58,28 @@ def test_an_example_runs_briefly(line, tmp_path):
     result = run(f"{line} --eval-episodes 2", tmp_path)
 
     assert np.isfinite(result["greedy"]).all()
+
+
+def test_qmix_trains_a_late_joiner_on_the_memory_that_it_acted_with(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    qmix = importlib.import_module("qmix")
+    store = numbers_store(["a", "b"], seen=spaces.Box(0, 9, (1,)))
+    learner = qmix.Learner(qmix.Args(vdn=True), SimpleNamespace(store=store, team_reward="mean"))
+    player = qmix.Player(learner, store)
+    seen = []
+    learner.team.agents.register_forward_hook(lambda module, inputs, outputs: seen.append(outputs[0].detach()))
+
+    store.begin({"a": [0]})
+    for t, (acting, present) in enumerate([("a", "a"), ("a", "ab"), ("ab", "ab"), ("ab", "ab")]):
+        player.act(epsilon=0)
+        ends = dict.fromkeys(acting, t == 3)
+        store.add(dict.fromkeys(acting, 1), dict.fromkeys(present, (t + 1,)), dict.fromkeys(acting, 0), ends, {})
+    acted = np.concatenate(seen, 2)
+    batch = learner.sampler.sample_episodes(1)
+    learner.errors(batch)
+
+    assert batch.alive[1].tolist() == [[False, False, True, True]]
+    assert np.allclose(seen[-1][:, :, :-1][batch.alive], acted[batch.alive], atol=1e-5)
 
 
 def test_the_sampler_in_a_loop_of_ones_own():

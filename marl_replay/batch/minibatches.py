@@ -31,14 +31,19 @@ def minibatches(
         raise ValueError("chunk cuts the time axis of a rollout, but this batch has none.")
 
     whole = _with_extras(values, extras)
-    draws = np.arange(whole.shape[0])
-    if whole.has_time:
+    if values.has_time:
         whole = _cut(whole, chunk)
         draws = np.flatnonzero(_valid_on_host(whole).reshape(whole.shape[0], chunk or 1).any(1))
-    if not whole.has_time and values.has_time:
-        for name in _ONLY_WITH_TIME:
-            whole[name] = None
-    random = values.layout.orders.next_generator() if seed is None else np.random.default_rng(seed)
+        if chunk is None:
+            for name in _ONLY_WITH_TIME:
+                whole[name] = None
+    else:
+        draws = np.arange(whole.shape[0])
+    if seed is None:
+        steps = values["_steps"]
+        random = values.layout.orders.next_generator(to_numpy(steps) if _has_data(steps) else draws)
+    else:
+        random = np.random.default_rng(seed)
     return _shuffled(whole, draws, size, epochs, random)
 
 
@@ -53,8 +58,11 @@ def _shuffled(
 
 def _valid_on_host(values: FieldValues) -> np.ndarray:
     valid = values["valid"]
-    has_no_data = valid is None or getattr(valid, "is_meta", False)
-    return to_numpy(values["_steps"]) != NO_STEP if has_no_data else to_numpy(valid) != 0
+    return to_numpy(valid) != 0 if _has_data(valid) else to_numpy(values["_steps"]) != NO_STEP
+
+
+def _has_data(field: Any) -> bool:
+    return field is not None and not getattr(field, "is_meta", False)
 
 
 def _with_extras(values: FieldValues, extras: Mapping[str, Tree]) -> FieldValues:
@@ -62,6 +70,9 @@ def _with_extras(values: FieldValues, extras: Mapping[str, Tree]) -> FieldValues
     new = values.with_leaves(lambda leaf: leaf)
     if not extras:
         return new
+    for name, tree in extras.items():
+        if new.layout.agent_axis and isinstance(tree, Mapping) and tree.keys() & new.layout.positions.keys():
+            raise ValueError(f"{name} is a dict by agent. Stack its arrays along the agent axis, as reward has them.")
     added = {name: map_tree(lambda leaf, name=name: _checked(new, name, leaf), tree) for name, tree in extras.items()}
     present = new["extras"]
     if isinstance(present, ByAgent):

@@ -1,5 +1,6 @@
 """The random orders of `minibatches`, for calls without a seed."""
 
+import zlib
 from typing import Any
 
 import numpy as np
@@ -14,9 +15,10 @@ class Orders:
         self._seed = seed
         self._calls = 0
 
-    def next_generator(self) -> np.random.Generator:
+    def next_generator(self, steps: np.ndarray) -> np.random.Generator:
+        """It also depends on the batch's `steps`, since a batch sent to another process counts its calls alone."""
         self._calls += 1
-        return np.random.default_rng([self._calls, self._seed])
+        return np.random.default_rng([self._calls, zlib.crc32(steps.tobytes()), self._seed])
 
     def state(self) -> dict[str, Any]:
         return {"seed": hex(self._seed), "calls": self._calls}

@@ -86,7 +86,7 @@ class _Steps:
         if layout.n_step != 1:
             raise ValueError(f"A return needs a batch with n_step=1, not {layout.n_step}. horizon= limits the steps.")
         self._gives_tensor = arrays.is_tensor(next_value)
-        self._on_device = next_value if self._gives_tensor and next_value.device.type != "cpu" else None
+        self._device_tensor = next_value if self._gives_tensor and next_value.device.type != "cpu" else None
         next_value = self._array("next_value", next_value)
         self._has_team = layout.joint and layout.agent_axis
         self._is_teams = self._has_team and tuple(next_value.shape) == values.shape
@@ -105,12 +105,12 @@ class _Steps:
         self.future = self.discount * _only(self.discount != 0, self._shaped("next_value", next_value))
 
     def _array(self, name: str, given: Any) -> Array:
-        if self._on_device is not None and arrays.is_tensor(given):
-            return arrays.like(given.detach(), self._on_device)
+        if self._device_tensor is not None and arrays.is_tensor(given):
+            return arrays.like(given.detach(), self._device_tensor)
         array = to_numpy(given)
         if array.dtype.kind not in "biuf":
             raise ValueError(f"{name} must be an array or a tensor of numbers, but is a {type(given).__name__}.")
-        return arrays.like(array, self._on_device)
+        return arrays.like(array, self._device_tensor)
 
     def _field(self, name: str) -> Array:
         array = self._array(name, self._values[name])
@@ -128,9 +128,13 @@ class _Steps:
         if shape == self._shape:
             return arrays.as_float32(array)
         wanted = f"that of next_value, {self._shape}"
+        allowed = [self._shape]
         if name == "next_value":
-            wanted = f"that of reward, {self._shape}" + f", or the team's, {self._values.shape}" * self._has_team
-        advice = " Drop its last axis with squeeze(-1)." if shape[-1:] == (1,) else ""
+            wanted = f"that of reward, {self._shape}"
+            if self._has_team:
+                wanted += f", or the team's, {self._values.shape}"
+                allowed.append(self._values.shape)
+        advice = " Drop its last axis with squeeze(-1)." if shape[-1:] == (1,) and shape[:-1] in allowed else ""
         raise ValueError(
             f"{name} of {names_in_words(self._values.layout.agents)} has shape {shape}, but needs {wanted}.{advice}"
         )
@@ -161,7 +165,11 @@ class _Steps:
         if isinstance(lam, numbers.Number | str | None):
             return arrays.as_float32(is_linked) * number_between("lam", lam, 0, 1)
         lam = self._array("lam", lam)
-        return _only(is_linked, self._shaped("lam", lam) if lam.ndim else arrays.as_float32(lam))
+        if lam.ndim:
+            return _only(is_linked, self._shaped("lam", lam))
+        if not arrays.is_tensor(lam):  # Reading a number on a device would wait for it.
+            number_between("lam", lam.item(), 0, 1)
+        return _only(is_linked, arrays.as_float32(lam))
 
     def as_given(self, result: Array) -> Array:
         return arrays.as_tensor(result) if self._gives_tensor else result

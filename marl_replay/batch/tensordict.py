@@ -76,7 +76,8 @@ def _draw_fields(values: FieldValues) -> dict[str, Any]:
     fields = _entries(values, index="index", priority_weight="weight", relabeled="relabeled", agent_index="agent_index")
     if not values.has_time:
         return fields
-    repeated = {key: value.reshape(len(value), -1).expand(values.shape) for key, value in fields.items()}
+    with_time = {key: value[:, None] if value.ndim == 1 else value for key, value in fields.items()}
+    repeated = {key: value.expand(values.shape) for key, value in with_time.items()}
     return {**_entries(values, valid="valid"), **repeated}
 
 

@@ -130,9 +130,9 @@ class Rings:
         return self.cursors["head"] - self.cursors["tail"]
 
     @property
-    def lost_steps_end(self) -> np.ndarray:
-        """`[lanes, agents]`: no step from this count on has been overwritten."""
-        return self.cursors["tail"] - self.arrays.gone_without_step
+    def last_overwritten_step(self) -> np.ndarray:
+        """`[lanes, agents]`: the count of the newest overwritten row that may have been a step."""
+        return self.cursors["tail"] - self.arrays.gone_without_step - 1
 
     def alive(self, lane: int) -> list[int]:
         """For each agent, whether it has an open life."""

@@ -101,9 +101,13 @@ class Fetcher:
         if self._stops_teams:
             windows.stop_where_team_changes.run(self._rings.arrays, self._drawable.arrays, cells)
         relabelling = self._relabeller.prepare(picks, cells) if relabel and self._relabeller else None
-        plan = self._plan(
-            shape, Request(True, len(shape) == 2, relabelling is not None, weights is not None, is_rollout)
+        request = Request(
+            has_time=len(shape) == 2,
+            relabels=relabelling is not None,
+            weighted=weights is not None,
+            is_rollout=is_rollout,
         )
+        plan = self._plan(shape, request)
         finish = None
         if relabelling or weights is not None or self._is_listed or (self._layout.joint and cells is not picks):
             finish = functools.partial(self._finish, picks, cells, weights, relabelling)

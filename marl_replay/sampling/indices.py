@@ -27,10 +27,14 @@ def as_index(index: Any, label: str = "index") -> np.ndarray:
     return np.array([item if 0 <= item < 2**63 else -1 for item in items.flat], np.int64).reshape(items.shape)
 
 
-def not_drawable(label: str, index: np.ndarray, picks: np.ndarray) -> ValueError:
+def not_drawable(label: str, index: np.ndarray, picks: np.ndarray, stride: int = 1) -> ValueError:
     """The error for picks of `DrawableSteps.look_up` that were not all found."""
     missing = index[picks["count"] < 0]
+    off_stride = (
+        f" With stride={stride}, a selector may only choose steps with t % {stride} == 0." if stride > 1 else ""
+    )
     return ValueError(
         f"{label} names {len(missing)} of {index.size} steps that cannot be drawn, first {missing[0]}. A step may "
         "have been overwritten or cleared, or be another agent's. can_get(index) and steps.holds(index) tell which."
+        + off_stride
     )

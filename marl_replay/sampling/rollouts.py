@@ -24,7 +24,8 @@ class UnreadSteps:
         self._drawable = drawable
         cursors = self._cursors()
         self.place = np.maximum(cursors["tail"], cursors["floor"])
-        if cursors["tail"].any() and drawable.arrays.lookback.any():  # The oldest steps may have lost their history.
+        # The oldest steps may have lost their history. Only then is it worth listing all drawable steps this early.
+        if cursors["tail"].any() and drawable.arrays.lookback.any():
             drawable.refresh()
             self.place = drawable.arrays.by_ring["low"].copy()
 
@@ -36,8 +37,12 @@ class UnreadSteps:
         """`place`, moved over what `clear()` has dropped, and over the rows that are gone if none was a step."""
         cursors = self._cursors()
         starts = np.maximum(self.place, cursors["floor"])
-        lost_steps_end = self._drawable.rings.lost_steps_end[:, self._drawable.arrays.teams].max(-1).T.ravel()
-        return np.where(lost_steps_end > starts, starts, np.maximum(starts, cursors["tail"]))
+        by_member = self._drawable.rings.last_overwritten_step[
+            :, self._drawable.arrays.teams
+        ]  # [lanes, teams, members]
+        by_ring = by_member.max(-1).T.ravel()
+        has_lost_nothing = by_ring < starts
+        return np.where(has_lost_nothing, np.maximum(starts, cursors["tail"]), starts)
 
     def cells(self) -> tuple[Picks, np.ndarray]:
         """Each ring's unread steps, `[rings, time]` and padded at the end, and the `place` after them.

@@ -298,7 +298,8 @@ class Sampler:
         rows = index if self._is_independent else index[None]
         if rows.ndim != 2 or len(rows) != self._drawable.pools:
             wanted = f"({self._drawable.pools}, B)" if self._is_independent else "(B,)"
-            raise ValueError(f"index must be shaped like batch.index, {wanted}, but has shape {index.shape}.")
+            advice = " Of a rollout, take batch.index[batch.valid]." if rows.ndim == 3 and len(rows) == 1 else ""
+            raise ValueError(f"index must have shape {wanted}, as sample gives it, but has {index.shape}.{advice}")
         self._drawable.refresh()
         picks, all_found = self._drawable.look_up(rows)
         if not all_found:

@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -94,6 +96,16 @@ def test_orders_follow_the_seeds_and_leave_the_draws_alone():
     assert (sampler.sample(9).index == mr.AgentSampler(store, seed=1).sample(9).index).all()
 
 
+@pytest.mark.parametrize("device", [None, "cpu"])
+def test_batches_sent_to_another_process_get_different_orders(device):
+    sampler = mr.AgentSampler(one_life(range(41)), seed=0, device=device)
+    sent = [pickle.loads(pickle.dumps(sampler.get(index))) for index in sampler.indices().reshape(2, 20)]
+
+    first, second = ((next(batch.minibatches(20)).obs % 20).tolist() for batch in sent)
+
+    assert first != second and sorted(first) == sorted(second)
+
+
 def test_parts_stay_on_their_device():
     batch = mr.JointSampler(two_lanes(), device="meta").rollout()
 
@@ -109,6 +121,7 @@ def test_parts_stay_on_their_device():
         (lambda s: s.latest(None).minibatches(1), "needs a batch of steps"),
         (lambda s: s.all().minibatches(1, chunk=2), "chunk cuts the time axis"),
         (lambda s: s.all().minibatches(0), "size must be"),
+        (lambda s: s.all().minibatches(1, x={"a": np.zeros(6), "b": np.zeros(6)}), "x is a dict by agent"),
         (
             lambda s: s.rollout().minibatches(1, x=np.zeros((2, 5, 1))),
             r"x has shape .* \(2, 2, 5\), or be exactly \(2, 5\)",

@@ -114,6 +114,8 @@ def test_the_recursion_for_devices_equals_the_compiled_one(seed, time, horizon):
         (lambda b: mr.lambda_return(b, b.obs[..., None], 1), r"next_value of 'a', 'b' has shape .* squeeze"),
         (lambda b: mr.lambda_return(b, None, 1), "next_value must be an array"),
         (lambda b: mr.lambda_return(b, b.obs, 1.5), "lam must be a number from 0 to 1"),
+        (lambda b: mr.lambda_return(b, b.obs, torch.tensor(95.0)), "lam must be a number from 0 to 1"),
+        (lambda b: mr.lambda_return(b, np.zeros((7, 1)), 1), r"or the team's, \(\d+, \d+\)\.$"),
         (lambda b: mr.lambda_return(b, b.obs, [1, 1]), "lam of"),
         (lambda b: mr.lambda_return(b, b.obs, 1, horizon=0), "horizon must be"),
         (lambda b: mr.gae(b, b.obs[0], b.obs, 1), "value of"),

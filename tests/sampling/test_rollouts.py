@@ -153,6 +153,22 @@ def test_a_rollout_is_an_ordinary_batch(device):
         mr.Batch.concatenate([batch, sampler.sample_sequences(2, 2)])
 
 
+def test_an_empty_batch_with_a_time_axis_becomes_a_tensordict():
+    sampler = mr.AgentSampler(one_life([1, 2, 3]))
+
+    for batch in (sampler.rollout(), sampler.sample_sequences(4, 2)):
+        assert batch.take([]).to_tensordict()["index"].shape == (0, 2)
+
+
+def test_get_takes_the_valid_part_of_a_rollouts_index():
+    sampler = mr.AgentSampler(live(live(numbers_store(lanes=2), [1, 2, 3]), [4, 5], lane=1))
+    batch = sampler.rollout()
+
+    assert sampler.get(batch.index[batch.valid]).obs.tolist() == [1, 2, 4]
+    with pytest.raises(ValueError, match=r"take batch.index\[batch.valid\]"):
+        sampler.get(batch.index)
+
+
 @pytest.mark.parametrize("chunk", [None, 2])
 def test_a_rollout_and_its_parts_can_be_written_back(chunk):
     store = numbers_store(["a", "b"], lanes=2)

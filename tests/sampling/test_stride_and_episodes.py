@@ -35,6 +35,17 @@ def test_the_steps_on_a_stride_are_equally_likely(stride, way):
     assert found.tolist() == wanted and np.allclose(counts, 30_000 / len(wanted), rtol=0.1)
 
 
+def test_a_selector_that_leaves_the_stride_is_told_so():
+    store = one_life(range(4))
+
+    class Second(mr.Selector):
+        def select(self, steps, n, rng):
+            return mr.AgentSampler(store).indices()[[1] * n]
+
+    with pytest.raises(ValueError, match="With stride=2"):
+        mr.AgentSampler(store, stride=2, selector=Second()).sample(1)
+
+
 def test_a_step_off_the_stride_gets_no_priority():
     store = one_life(range(5))
     sampler = mr.AgentSampler(store, stride=2, priority=mr.Priority(alpha=1, epsilon=0), seed=0)

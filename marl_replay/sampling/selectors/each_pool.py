@@ -92,7 +92,7 @@ class EachPool(Selection):
         picks, _ = self._shown.look_up(index)
         is_new = np.ones(index.shape, bool) if is_new is None else is_new
         if (picks["count"][is_new] < 0).any():
-            raise not_drawable(self._returned, index[is_new], picks[is_new])
+            raise not_drawable(self._returned, index[is_new], picks[is_new], self._shown.arrays.stride)
 
     def update(self, index: np.ndarray, errors: np.ndarray) -> None:
         if not hasattr(self.selectors[0], "update"):

@@ -17,7 +17,10 @@ Fetch: TypeAlias = Callable[[Picks, np.ndarray | None], Batch]
 """Gathers picks, and gives them these weights, `[pools, n]`, if any."""
 
 NO_PRIORITIES = "This sampler has no priorities: build it with priority=mr.Priority()."
-FOREIGN_INDEX = "index holds a value that is not from this sampler's batches. No priority was changed."
+FOREIGN_INDEX = (
+    "index holds a value that is not from this sampler's batches, or the -1 of a rollout's padding. "
+    "No priority was changed."
+)
 BAD_ERRORS = "errors holds a NaN, or an infinite or overflowing value. No priority was changed."
 
 

@@ -26,7 +26,10 @@ class Subset(Selector):
             tries *= 4
         held = self.index[steps.holds(self.index)]
         if not len(held):
-            raise NotEnoughData(f"None of the {len(self.index)} steps of this Subset can be drawn.")
+            raise NotEnoughData(
+                f"None of the {len(self.index)} steps of this Subset can be drawn. They may have been overwritten or "
+                "cleared, be another agent's, or lie off the sampler's stride."
+            )
         return held[rng.integers(len(held), size=n)]
 
     def __repr__(self) -> str:
