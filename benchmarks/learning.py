@@ -35,22 +35,22 @@ TASKS = {
     "mappo": Task("MAPPO, simple_spread", "mappo.py"),
     "mappo-zombies": Task(
         "MAPPO, knights_archers_zombies",
-        f"mappo.py {ZOMBIES} --steps 100000 --gamma 0.97 --lam 0.9 --copies 16 --rollout 32 --batch-size 512 "
+        f"mappo.py {ZOMBIES} --steps 240000 --gamma 0.97 --lam 0.9 --copies 16 --rollout 32 --batch-size 512 "
         "--epochs 4 --learning-rate 1e-3",
     ),
-    "vdn": Task("VDN, simple_spread", "qmix.py --vdn --no-recurrent --steps 360000"),
+    "vdn": Task("VDN, simple_spread", "qmix.py --vdn --no-recurrent --steps 600000"),
     "foraging": Task(
         "QMIX, Level-Based Foraging",
-        "qmix.py --env Foraging-2s-8x8-2p-2f-coop-v3 --steps 450000 --explore 0.35 --hidden 64 --batch-size 32 "
+        "qmix.py --env Foraging-2s-8x8-2p-2f-coop-v3 --steps 700000 --explore 0.25 --hidden 64 --batch-size 32 "
         "--updates-per-episode 0.5 --copies 32 --gamma 0.97 --lam 0.5 --tau 0.03 --reward-scale 10 --capacity 250000 "
-        "--learning-rate 2e-3",
+        "--learning-rate 2e-3 --final-epsilon 0.05",
     ),
     "qmix-two-step": Task("QMIX, two-step game", TWO_STEP),
     "vdn-two-step": Task("VDN, two-step game", f"{TWO_STEP} --vdn"),
     "recall": Task("Recurrent IDQN, Recall", "recurrent_idqn.py"),
     "no-recall": Task("IDQN, Recall", "idqn.py --env envs:Recall --steps 60000"),
     "train": Task("IDQN, simple_spread (make train)", "idqn.py"),
-    "spread": Task("IDQN, simple_spread", "idqn.py --share --identify --norm --hidden 128 --steps 400000"),
+    "spread": Task("IDQN, simple_spread", "idqn.py --share --identify --norm --hidden 128 --steps 700000"),
     "listener": Task(
         "IDQN, speaker_listener",
         "idqn.py --env mpe/simple_speaker_listener-v4 --steps 480000 --n-step 5 --gamma 0.8 --huber --hidden 128 "

@@ -1,6 +1,6 @@
 """QMIX, or VDN, with TD(λ) targets on whole joint episodes.
 
-python examples/qmix.py --vdn --no-recurrent                 # simple_spread
+python examples/qmix.py --vdn --no-recurrent --steps 600000  # simple_spread
 python examples/qmix.py --env two-step --steps 4000 --uniform [--vdn]
 
 docs/results.md has the settings for Level-Based Foraging.
@@ -45,14 +45,14 @@ class Args:
     capacity: int = 100_000
     batch_size: int = 16
     """Episodes per update."""
-    updates_per_episode: float = 2.0
+    updates_per_episode: float = 1.5
     hidden: int = 128
-    learning_rate: float = 1e-3
+    learning_rate: float = 1.5e-3
     """It falls linearly to zero."""
     tau: float = 0.04
-    explore: float = 0.1
+    explore: float = 0.04
     """The part of the run over which epsilon falls from 1 to its final value."""
-    final_epsilon: float = 0.05
+    final_epsilon: float = 0.03
     eval_episodes: int = 200
     idle_action: int | None = 0
     """The action of the do-nothing baseline."""
