@@ -2,9 +2,9 @@
 
 python examples/mappo.py                      # simple_spread
 python examples/mappo.py --independent        # each critic sees only its agent's observation
-python examples/mappo.py --recurrent --independent --env envs:Recall --steps 100000
+python examples/mappo.py --recurrent --independent --env envs:Recall --steps 100000 --copies 32 --batch-size 600
 
-Agents with equal spaces share their networks, but for the first layer.
+Agents with equal spaces share their networks, but for a part of the first layer.
 """
 
 from dataclasses import dataclass
@@ -33,7 +33,7 @@ class Args:
     """Give the policy a memory."""
     steps: int = 1_000_000
     """Environment steps, over all copies."""
-    copies: int = 32
+    copies: int = 128
     rollout: int = 25
     """The steps of each copy between two rounds of updates."""
     chunk: int = 16
@@ -42,11 +42,11 @@ class Args:
     gamma: float = 0.94
     lam: float = 0.75
     epochs: int = 5
-    batch_size: int = 600
+    batch_size: int = 1200
     """Agents' steps per update."""
     clip: float = 0.2
     entropy: float = 0.01
-    hidden: int = 64
+    hidden: int = 128
     learning_rate: float = 2e-3
     """It falls linearly to zero."""
     eval_episodes: int = 200
@@ -56,11 +56,14 @@ class Args:
 
 
 class Body(nn.Module):
-    """Two hidden layers. Each agent has a first layer of its own, which lets the agents take different roles."""
+    """Two hidden layers. The first has a common part and a smaller one for each agent, so agents can take roles."""
 
     def __init__(self, agents: int, inputs: int, hidden: int) -> None:
         super().__init__()
-        self.first = nn.Linear(inputs, agents * hidden)
+        self.own = nn.Linear(inputs, agents * hidden)
+        with torch.no_grad():
+            self.own.weight *= 0.3
+        self.common = nn.Linear(inputs, hidden)
         self.hidden = hidden
         self.rest = nn.Sequential(
             nn.LayerNorm(hidden), nn.ReLU(), nn.Linear(hidden, hidden), nn.LayerNorm(hidden), nn.ReLU()
@@ -68,8 +71,9 @@ class Body(nn.Module):
 
     def forward(self, inputs, agent_index):
         """`inputs` are `[B, size]` or `[B, time, size]`, and `agent_index` is `[B]`."""
-        for_each_agent = self.first(inputs).unflatten(-1, (-1, self.hidden))
-        return self.rest(for_each_agent[torch.arange(len(inputs)), ..., agent_index, :])
+        for_each_agent = self.own(inputs).unflatten(-1, (-1, self.hidden))
+        own = for_each_agent[torch.arange(len(inputs)), ..., agent_index, :]
+        return self.rest(self.common(inputs) + own)
 
 
 class Actor(nn.Module):
@@ -105,7 +109,7 @@ class Critic(nn.Module):
     def forward(self, batch: mr.Batch, prefix: str = ""):
         inputs = batch.vector(prefix + "obs")
         if batch.state is not None:  # Scaled down, so that its many numbers do not drown the agent's own.
-            inputs = torch.cat([inputs, 0.1 * batch.vector(prefix + "state")], -1)
+            inputs = torch.cat([inputs, 0.4 * batch.vector(prefix + "state")], -1)
         return self.mean + self.spread * self.head(self.body(inputs, batch.agent_index))[..., 0]
 
     def rescale(self, targets: torch.Tensor) -> None:

@@ -124,7 +124,7 @@ def test_idqn_saves_on_ctrl_c_and_resumes(tmp_path):
         (TASKS["vdn-two-step"].command, 7, 7),
         (TASKS["her"].command, 0.9, 1),
         (TASKS["recall"].command, 0.9, 1),
-        ("mappo.py --recurrent --independent --env envs:Recall --steps 60000", 0.9, 1),
+        ("mappo.py --recurrent --independent --env envs:Recall --steps 60000 --copies 32 --batch-size 600", 0.9, 1),
     ],
 )
 def test_an_example_reaches_its_threshold(line, least, most, tmp_path):
