@@ -31,7 +31,7 @@ class Args:
     """Independent PPO, which needs no `state()`."""
     recurrent: bool = False
     """Give the policy a memory."""
-    steps: int = 1_000_000
+    steps: int = 850_000
     """Environment steps, over all copies."""
     copies: int = 128
     rollout: int = 25
