@@ -35,7 +35,7 @@ TASKS = {
     "mappo": Task("MAPPO, simple_spread", "mappo.py", seeds=(104, 105, 106)),
     "mappo-zombies": Task(
         "MAPPO, knights_archers_zombies",
-        f"mappo.py {ZOMBIES} --steps 320000 --gamma 0.97 --lam 0.9 --copies 16 --rollout 32 --batch-size 512 "
+        f"mappo.py {ZOMBIES} --steps 280000 --gamma 0.97 --lam 0.9 --copies 16 --rollout 32 --batch-size 512 "
         "--epochs 4 --learning-rate 1e-3 --hidden 64",
         seeds=(104, 105, 106),
     ),
@@ -51,7 +51,7 @@ TASKS = {
     "recall": Task("Recurrent IDQN, Recall", "recurrent_idqn.py"),
     "no-recall": Task("IDQN, Recall", "idqn.py --env envs:Recall --steps 60000"),
     "train": Task("IDQN, simple_spread (make train)", "idqn.py"),
-    "spread": Task("IDQN, simple_spread", "idqn.py --share --identify --norm --hidden 128 --steps 700000"),
+    "spread": Task("IDQN, simple_spread", "idqn.py --share --identify --norm --hidden 128 --steps 620000"),
     "listener": Task(
         "IDQN, speaker_listener",
         "idqn.py --env mpe/simple_speaker_listener-v4 --steps 480000 --n-step 5 --gamma 0.8 --huber --hidden 128 "
