@@ -59,7 +59,7 @@ TASKS = {
     ),
     "zombies": Task(
         "IDQN, knights_archers_zombies",
-        f"idqn.py {ZOMBIES} --share --norm --steps 280000 --n-step 10 --gamma 0.97 --learning-rate 1e-3 --tau 0.05",
+        f"idqn.py {ZOMBIES} --share --norm --steps 160000 --n-step 10 --gamma 0.97 --learning-rate 1e-3 --tau 0.05",
     ),
     "apex": Task("Ape-X on Ray, simple_spread", "apex_idqn.py"),
     "maddpg": Task("MADDPG, speaker_listener", "maddpg.py"),
