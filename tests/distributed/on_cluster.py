@@ -412,6 +412,7 @@ def test_a_shard_that_was_killed_for_memory_is_down_like_any_other(ray, unequal,
         return get(*arguments)
 
     monkeypatch.setattr(ray, "get", get_or_fail)
+    monkeypatch.setattr("marl_replay.distributed.writer._MOST_SECONDS", 1e9)  # One chunk, however long the claim takes.
     failures.append(True)
     assert set(distributed.JointSampler(unequal).sample(100).obs[0]) <= set(range(10, 18))
 

@@ -71,8 +71,8 @@ def test_steps_are_the_pools_indices_in_the_order_of_the_reference(kind, data, k
         sampler.sample(1)
         for pool, views in zip(comparison.reader.teams if kind == "independent" else [None], shown, strict=True):
             rings = {}
-            for index, (team, lane, _) in comparison.by_index.items():
-                if pool in (None, team):
+            for index, (team, lane, row) in comparison.by_index.items():
+                if pool in (None, team) and comparison.reader.on_stride(team, lane, row):
                     rings.setdefault((team, lane), []).append(index)
             every = [index for ring in rings.values() for index in ring]
             newest = [index for ring in rings.values() for index in ring[max(len(ring) - k, 0) :]]
