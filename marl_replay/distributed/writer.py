@@ -36,6 +36,7 @@ class _SendingRings(Rings):
     """Keeps a copy of each pending write that it commits, and sends them in chunks."""
 
     rewrite_refusal = "A writer's steps have gone to its shard, where write_back cannot reach them"
+    sends_writes = True
 
     def __init__(self, schema: Schema, shard: Any, seat: int, chunk: int, in_flight: int) -> None:
         super().__init__(schema, Backend())

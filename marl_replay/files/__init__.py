@@ -1,7 +1,7 @@
 """Checkpoints and stores on disk. See docs/format.md."""
 
 from marl_replay.files.atomic import atomic_write
-from marl_replay.files.disk import create_on_disk, reopen_on_disk
+from marl_replay.files.disk import create_on_disk, discard_on_disk, reopen_on_disk
 from marl_replay.files.loading import load_checkpoint
 from marl_replay.files.manifest import (
     CHECKPOINT,
@@ -28,6 +28,7 @@ __all__ = [
     "check_target",
     "create_on_disk",
     "damaged",
+    "discard_on_disk",
     "is_vacant",
     "load_checkpoint",
     "name_from_json",

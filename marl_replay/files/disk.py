@@ -19,9 +19,9 @@ from marl_replay.files.manifest import LIVE, check_loadable, damaged, read_manif
 from marl_replay.files.mapping import flush, mapped_bytes
 from marl_replay.files.paths import as_path, is_vacant, own_entries
 from marl_replay.rings import (
-    CLEAR,
     CURSOR,
     PIECE_NBYTES,
+    RESUME,
     SETTINGS,
     WORDS_PER_CURSOR,
     Backend,
@@ -87,6 +87,7 @@ class _MappedFiles(Backend):
 
     durable = True
     may_be_unsettled = False
+    has_made_directory = False
     lock: _Turns
 
     def __init__(self, directory: Path, existing: bool) -> None:
@@ -159,6 +160,12 @@ class _MappedFiles(Backend):
                 self._only_writer.release()
                 self._only_writer.close()
 
+    def delete(self) -> None:
+        for file in own_entries(self.directory):
+            file.unlink()
+        if self.has_made_directory:
+            self.directory.rmdir()
+
 
 def _create(file: Path, header: bytes, nbytes: int) -> None:
     _require_room(file, nbytes)
@@ -197,14 +204,19 @@ def create_on_disk(schema: Schema, path: str | os.PathLike[str]) -> Rings:
         raise FileExistsError(f"{path} exists and is not empty. To go on with a store there, use Store.open.")
     directory.mkdir(parents=True, exist_ok=True)
     files = _MappedFiles(directory, existing=False)
+    files.has_made_directory = not existed
     try:
         return Rings(schema, files)
     except BaseException:
-        for file in own_entries(directory):
-            file.unlink()
-        if not existed:
-            directory.rmdir()
+        files.delete()
         raise
+
+
+def discard_on_disk(rings: Rings) -> None:
+    """Undo `create_on_disk`. Other rings have no files."""
+    if isinstance(rings.backend, _MappedFiles):
+        rings.backend.close()
+        rings.backend.delete()
 
 
 def reopen_on_disk(path: str | os.PathLike[str]) -> Rings:
@@ -243,7 +255,7 @@ def _finish_last_commit(rings: Rings, files: _MappedFiles) -> None:
     rules: list[Any] = [
         0 <= writes == len(set(lanes.tolist())),
         (lanes >= 0) & (lanes < rings.schema.lanes),
-        (pending.operation[:writes] >= 0) & (pending.operation[:writes] <= CLEAR),
+        (pending.operation[:writes] >= 0) & (pending.operation[:writes] <= RESUME),
         *(flags[:writes].view(np.uint8) <= 1 for flags in (pending.terminated, pending.truncated, pending.given)),
     ]
     impossible = damaged(files.file_of("stage"), "or settings.npy is damaged: the unfinished write is impossible")

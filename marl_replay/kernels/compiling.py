@@ -41,7 +41,7 @@ class Kernel(Generic[_Parameters, _Result]):
     """
 
     def __init__(self, function: Callable[_Parameters, _Result], releases_gil: bool) -> None:
-        self._function = function
+        self.function = function
         self._releases_gil = releases_gil
         self._dispatchers: list[object] = []
         """They own the machine code. Threads that call first at the same moment make one each."""
@@ -53,7 +53,7 @@ class Kernel(Generic[_Parameters, _Result]):
                 "marl-replay cannot run with NUMBA_DISABLE_JIT=1, because its kernels work on addresses. "
                 "Unset it. To look for a fault in a kernel, set MARL_REPLAY_CHECKED=1."
             )
-        function = self._function
+        function = self.function
         parameters = {name: kind for name, kind in function.__annotations__.items() if name != "return"}
         # Numba renews a cached kernel only when its own file changes, though other files are compiled into it.
         function.__qualname__ = f"{function.__name__}_{source_digest(function.__module__):08x}{'_checked' * CHECKED}"

@@ -1,6 +1,7 @@
 """A store's rows and cursors, the writes that change them, and where their memory comes from."""
 
 from marl_replay.rings.backend import Backend
+from marl_replay.rings.bulk import LIFE, PROGRESS, SOURCE, Lives, Piece, write_piece
 from marl_replay.rings.copying import (
     PIECE_NBYTES,
     Snapshot,
@@ -13,7 +14,18 @@ from marl_replay.rings.copying import (
 )
 from marl_replay.rings.index import agent_of, count_of, encode_index, lane_of
 from marl_replay.rings.pages import sparse_zeros, use_huge_pages, zeros
-from marl_replay.rings.pending import ADD, AMEND, BEGIN, CHAIN, CLEAR, END, PendingWrites, no_episode, pending_dtype
+from marl_replay.rings.pending import (
+    ADD,
+    AMEND,
+    BEGIN,
+    CHAIN,
+    CLEAR,
+    END,
+    RESUME,
+    PendingWrites,
+    no_episode,
+    pending_dtype,
+)
 from marl_replay.rings.rewriting import rewrite
 from marl_replay.rings.rings import Rings
 from marl_replay.rings.rows import (
@@ -40,13 +52,19 @@ __all__ = [
     "CLEAR",
     "CURSOR",
     "END",
+    "LIFE",
     "PIECE_NBYTES",
+    "PROGRESS",
+    "RESUME",
     "ROW",
     "SETTINGS",
+    "SOURCE",
     "WORDS_PER_CURSOR",
     "Backend",
     "ColumnStorage",
+    "Lives",
     "PendingWrites",
+    "Piece",
     "RingArrays",
     "Rings",
     "Rows",
@@ -72,5 +90,6 @@ __all__ = [
     "set_cursors",
     "sparse_zeros",
     "use_huge_pages",
+    "write_piece",
     "zeros",
 ]

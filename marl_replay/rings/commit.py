@@ -16,7 +16,7 @@ from marl_replay.kernels import (
     store_i32,
     unsigned,
 )
-from marl_replay.rings.pending import BEGIN, CHAIN, CLEAR, END, PendingArrays, PendingWrites, no_episode
+from marl_replay.rings.pending import BEGIN, CHAIN, CLEAR, END, RESUME, PendingArrays, PendingWrites, no_episode
 from marl_replay.rings.rows import CURSOR, RingArrays
 from marl_replay.schema import (
     ACTED_BEFORE,
@@ -197,7 +197,7 @@ def commit(rings: RingArrays, pending: PendingArrays, writes: int) -> int:
     for write in range(writes):
         operation = pending.operation[write]
         cursors = rings.cursors[unsigned(pending.lane[write])]
-        if operation <= END:
+        if operation <= END or operation == RESUME:
             _append_rows(rings, cursors, pending, write, turn_based)
             continue
         # CLEAR and AMEND stand here, because as helpers they add a tenth to the first batch's compile time.

@@ -18,6 +18,7 @@ BEGIN = 2  # Truncate the open lives, and start new ones.
 END = 3  # Truncate the open lives, but for those of the agents that are marked as `given`.
 AMEND = 4  # Replace the observation in the newest row.
 CLEAR = 5  # Make every held step undrawable.
+RESUME = 6  # Start lives, if any, in an episode in which nobody is alive just now. Only a copy of episodes needs it.
 
 ACTION_LIMIT = np.dtype(
     [

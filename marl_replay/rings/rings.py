@@ -43,6 +43,9 @@ class Rings:
     rewrite_refusal: str | None = None
     """Why stored steps cannot be changed, if they cannot even though new ones can be added."""
 
+    sends_writes = False
+    """Whether `commit` also hands each write to another store."""
+
     tables: dict[str, np.ndarray]
     arrays: RingArrays
     pending: PendingWrites
@@ -164,6 +167,13 @@ class Rings:
         fault = commit.run(self.arrays, self.pending.arrays, writes)
         if fault:
             raise explain(self.pending, fault)
+
+    def commit_without_values(self, operation: int, lanes: np.ndarray) -> None:
+        """`END` or `CLEAR` for these lanes. It takes the lock itself."""
+        with self.lock_for_writing():
+            self.pending.start(operation, lanes, len(lanes))
+            self.pending.arrays.given[: len(lanes)] = False
+            self.commit(len(lanes))
 
     def apply(self, writes: np.ndarray) -> None:
         """Commit, one by one, pending writes that were filled elsewhere for this schema."""

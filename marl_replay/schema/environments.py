@@ -63,13 +63,18 @@ def kind_of(env: Any) -> Kind:
     raise TypeError(f"A PettingZoo or Gymnasium environment is needed, but this is a {type(env).__name__}.")
 
 
-def describe(env: Any, agents: Iterable[Agent] | None) -> Description:
-    kind = kind_of(env)
-    if isinstance(agents, str):
+def checked_names(agents: Iterable[Agent] | None) -> list[Agent] | None:
+    if isinstance(agents, str) or not isinstance(agents, Iterable | None):
         raise ValueError(f"agents must be a list of names, but is {agents!r}.")
     names = None if agents is None else list(agents)
     if names is not None and (not names or len(set(names)) < len(names)):
         raise ValueError(f"agents must name at least one agent, and each once, but is {names}.")
+    return names
+
+
+def describe(env: Any, agents: Iterable[Agent] | None) -> Description:
+    kind = kind_of(env)
+    names = checked_names(agents)
     if kind in (Kind.PARALLEL, Kind.AEC):
         possible = getattr(env, "possible_agents", None)
         if names is None and possible is None:

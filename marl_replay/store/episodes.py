@@ -2,15 +2,16 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from marl_replay.common import names_in_words
-from marl_replay.rings import Rings, rows_between
+from marl_replay.rings import LIFE, Lives, Rings, rows_between
 from marl_replay.schema import ACTED_BEFORE, Agent, Tree
 
 _ROWS_AT_FIRST = 256
+_ROWS_AT_ONCE = 1 << 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,10 +51,14 @@ class Life:
 
 @dataclass(frozen=True, eq=False)
 class Episode:
-    """The lives of one episode that have a step, by agent and then in order. `episode[agent]` is one of them."""
+    """The lives of one episode that have a step, by agent and then in order. `episode[agent]` is one of them.
+
+    `turn_based` is that of its store, or None for an episode that was put together elsewhere.
+    """
 
     lane: int
     lives: tuple[Life, ...]
+    turn_based: bool | None = None
 
     @property
     def agents(self) -> list[Any]:
@@ -70,25 +75,33 @@ class Episode:
         return f"Episode(lane {self.lane}, {steps:,} steps, {len(self.lives):,} lives of {names_in_words(self.agents)})"
 
 
-class _LifeRows(NamedTuple):
-    agent: int
-    first: int
-    """The count of its first row."""
-    final: int
-    """The count of the row with its final observation."""
-    start: int
-    """As `Life.start`."""
-
-
 def whole_episodes(rings: Rings) -> Iterator[Episode]:
     for lane in range(rings.schema.lanes):
-        for lives in _Walk(rings, lane):
-            with rings.lock:
-                oldest = _oldest_counts(rings, lane)  # A writer may have overwritten or cleared the episode since.
-                is_held = all(life.first >= oldest[life.agent] for life in lives)
-                copies = tuple(_copy_life(rings, lane, life) for life in lives) if is_held else None
-            if copies:
-                yield Episode(lane, copies)
+        for found in _Walk(rings, lane, with_open=False):
+            for lives in np.split(found, np.flatnonzero(np.diff(found["episode"])) + 1):
+                with rings.lock:
+                    # A writer may have overwritten or cleared the episode since.
+                    is_held = (lives["row"] >= _oldest_counts(rings, lane)[lives["agent"]]).all()
+                    copies = tuple(_copy_life(rings, lane, life) for life in lives) if is_held else None
+                if copies:
+                    yield Episode(lane, copies, rings.schema.turn_based)
+
+
+def held_lives(rings: Rings) -> Lives:
+    """The lives of all episodes whose start is held, also of open ones, in the order of `whole_episodes`.
+
+    A `row` is a position among the agent's held rows, lane after lane. Hold the lock.
+    """
+    parts = [np.empty(0, LIFE)]
+    shifts = rings.rows_held.cumsum(0) - rings.cursors["head"]
+    episodes = 0
+    for lane in range(rings.schema.lanes):
+        for lives in _Walk(rings, lane, with_open=True):
+            lives["row"] += shifts[lane, lives["agent"]]
+            lives["episode"] += episodes - lives["episode"][0]
+            episodes = lives["episode"][-1] + 1
+            parts.append(lives)
+    return np.concatenate(parts)
 
 
 def ended_lives(headers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -100,15 +113,20 @@ def ended_lives(headers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return firsts[has_ended], last_steps[which[has_ended]] + 1
 
 
-def _oldest_counts(rings: Rings, lane: int) -> list[int]:
+def _oldest_counts(rings: Rings, lane: int) -> np.ndarray:
     cursors = rings.cursors[lane]
-    return np.maximum(cursors["tail"], cursors["floor"]).tolist()
+    return np.maximum(cursors["tail"], cursors["floor"])
 
 
 class _Walk:
-    """Finds the episodes that had ended in a lane when the walk began. It looks at a few rows at a time."""
+    """Finds the episodes that had ended in a lane when the walk began. It looks at a few rows at a time.
 
-    def __init__(self, rings: Rings, lane: int) -> None:
+    Each look gives the lives of some episodes, by episode and then agent. A life's `row` is the count of its first.
+    `with_open` adds the open episode, as if it were truncated now, and needs the lock for the whole walk.
+    """
+
+    def __init__(self, rings: Rings, lane: int, with_open: bool) -> None:
+        self._with_open = with_open
         self._rings = rings
         self._lane = lane
         with rings.lock:
@@ -118,20 +136,22 @@ class _Walk:
         self._first_whole = 1
         """In turn-based play, the number of the first episode that has lost no row."""
 
-    def __iter__(self) -> Iterator[list[_LifeRows]]:
-        size = _ROWS_AT_FIRST
+    def __iter__(self) -> Iterator[Lives]:
+        size = _ROWS_AT_ONCE if self._with_open else _ROWS_AT_FIRST
         is_done = False
         while not is_done:
             with self._rings.lock:
-                episodes, is_done = self._look(size)
-            yield from episodes
-            size *= 1 if episodes else 2
+                lives, is_done = self._look(size)
+            if len(lives):
+                yield lives
+            else:
+                size *= 2
 
-    def _look(self, size: int) -> tuple[list[list[_LifeRows]], bool]:
+    def _look(self, size: int) -> tuple[Lives, bool]:
         """The whole episodes among each agent's next `size` rows, and whether these were the last."""
         rings = self._rings
         heads = self._at_start["head"].tolist()
-        starts = list(map(max, self._places, _oldest_counts(rings, self._lane)))
+        starts = list(map(max, self._places, _oldest_counts(rings, self._lane).tolist()))
         rows = [rows_between(agent, self._lane, s, min(s + size, heads[agent])) for agent, s in enumerate(starts)]
         unfinished = [agent for agent, start in enumerate(starts) if start + size < heads[agent]]
         headers = [rings.headers(own) for own in rows]
@@ -149,32 +169,40 @@ class _Walk:
             numbers = [np.cumsum(~np.any(acted_before, axis=0))] * len(rows)
             first = 1
             newest = int(numbers[0][-1]) if len(numbers[0]) else 0
-        after_all = newest + (not self._at_start["alive"].any())
+        after_all = newest + (self._with_open or not self._at_start["alive"].any())
         stop = min((int(numbers[agent][-1]) for agent in unfinished), default=after_all)
 
-        episodes: dict[int, list[_LifeRows]] = {}
-        for agent, number in enumerate(numbers):
-            for begins, ends in zip(*(part.tolist() for part in ended_lives(headers[agent])), strict=True):
-                if first <= number[begins] < stop:
-                    start = begins - int(np.searchsorted(number, number[begins]))
-                    life = _LifeRows(agent, starts[agent] + begins, starts[agent] + ends, start)
-                    episodes.setdefault(int(number[begins]), []).append(life)
+        parts = []
+        for agent, (number, own) in enumerate(zip(numbers, headers, strict=True)):
+            if self._with_open and agent not in unfinished and self._at_start["alive"][agent] and len(own) > 1:
+                own["truncated"][-2] |= own["age"][-1] > 0
+            begins, ends = ended_lives(own)
+            lives = np.empty(len(begins), LIFE)
+            lives["episode"] = number[begins]
+            lives["agent"] = agent
+            lives["start"] = begins - np.searchsorted(number, number[begins])
+            lives["steps"] = ends - begins
+            lives["row"] = starts[agent] + begins
+            lives["terminated"] = own["terminated"][ends - 1]
+            parts.append(lives[(first <= lives["episode"]) & (lives["episode"] < stop)])
             self._places[agent] = starts[agent] + int(np.searchsorted(number, stop))
-        return [episodes[number] for number in sorted(episodes)], not unfinished
+        found = np.concatenate(parts)
+        return found.take(np.argsort(found["episode"], kind="stable")), not unfinished
 
 
-def _copy_life(rings: Rings, lane: int, life: _LifeRows) -> Life:
-    rows = rows_between(life.agent, lane, life.first, life.final + 1)
+def _copy_life(rings: Rings, lane: int, life: np.void) -> Life:
+    agent = int(life["agent"])
+    rows = rows_between(agent, lane, life["row"], life["row"] + life["steps"] + 1)
     steps = rows[:-1]
     headers = rings.headers(steps)
     return Life(
-        agent=rings.schema.agents[life.agent],
-        start=life.start,
-        obs=rings.read("obs", life.agent, rows),
-        action=rings.read("action", life.agent, steps),
+        agent=rings.schema.agents[agent],
+        start=int(life["start"]),
+        obs=rings.read("obs", agent, rows),
+        action=rings.read("action", agent, steps),
         reward=headers["reward"].copy(),
         terminated=bool(headers["terminated"][-1]),
-        action_mask=rings.read("mask", life.agent, rows),
-        state=rings.read("state", life.agent, rows),
-        extras=rings.read("extras", life.agent, steps),
+        action_mask=rings.read("mask", agent, rows),
+        state=rings.read("state", agent, rows),
+        extras=rings.read("extras", agent, steps),
     )

@@ -7,7 +7,7 @@ import numpy as np
 
 from marl_replay.rings import ADD, AMEND, BEGIN, CHAIN, END, rewrite, rows_between
 from marl_replay.schema import Agent, Tree, refusal
-from marl_replay.store.from_arrays import stage_field, stage_lanes, stage_steps
+from marl_replay.store.from_batches import stage_field, stage_lanes, stage_steps
 from marl_replay.store.from_dicts import Step, stage_observations, stage_step
 from marl_replay.store.store import Store
 

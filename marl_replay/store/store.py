@@ -23,8 +23,9 @@ from marl_replay.rings import (
     restore,
 )
 from marl_replay.schema import Agent, Tree, make_schema, store_arguments
+from marl_replay.store import bulk
 from marl_replay.store.episodes import Episode, whole_episodes
-from marl_replay.store.from_arrays import stage_field, stage_lanes, stage_steps, stage_unseen_deaths
+from marl_replay.store.from_batches import stage_field, stage_lanes, stage_steps, stage_unseen_deaths
 from marl_replay.store.from_dicts import (
     AgentDict,
     Step,
@@ -105,6 +106,70 @@ class Store(Views):
         """
         observation_spaces, action_spaces, options = store_arguments(env, state, agents, options)
         return cls(observation_spaces, action_spaces, capacity, **options)
+
+    @classmethod
+    def from_arrays(
+        cls,
+        obs: Tree,
+        action: Tree,
+        reward: Any,
+        terminated: Any,
+        truncated: Any = None,
+        *,
+        agents: Iterable[Agent] | None = None,
+        next_obs: Tree = None,
+        alive: Any = None,
+        action_mask: Tree = None,
+        next_action_mask: Tree = None,
+        state: Tree = None,
+        next_state: Tree = None,
+        extras: Mapping[Any, Tree] | None = None,
+        observation_space: Any = None,
+        action_space: Any = None,
+        capacity: float | None = None,
+        progress: bool = False,
+        **store_options: Any,
+    ) -> Self:
+        """A store just large enough for episodes that are laid end to end. docs/offline.md says where one ends.
+
+        Without `agents`, the arrays are one agent's, `[T, ...]`. With them, each is `[T, A, ...]`, or a dict by agent
+        of `[T, ...]`. They are read a few megabytes at a time, so they may be memory-mapped.
+
+        Args:
+            reward, terminated, truncated, alive: `[T]` is everyone's. A flag is 0 or 1, in any dtype.
+            next_obs: without it, a truncated life's last row is its final observation, and no step.
+            state, next_state: `[T, ...]`.
+            extras: `{name: array}`.
+            observation_space, action_space: one for all, or a dict by agent. Without one, it is inferred, with floats
+                as float32. Integer actions need theirs.
+            capacity: for a store with room for more. One that is too small is refused.
+            progress: show a bar on a terminal.
+            store_options: those of `Store`.
+
+        Raises:
+            ValueError: an array does not fit the others or its space. The message names it.
+
+        Example:
+            >>> ends = [False, True, True]
+            >>> store = Store.from_arrays([10, 11, 20], [0, 1, 1], [1, 2, 3], ends, action_space=spaces.Discrete(2))
+            >>> [episode["agent_0"].obs.tolist() for episode in store.episodes()]
+            [[10, 11, 0], [20, 0]]
+        """
+        fields = {
+            "obs": obs,
+            "action": action,
+            "reward": reward,
+            "terminated": terminated,
+            "truncated": truncated,
+            "next_obs": next_obs,
+            "alive": alive,
+            "action_mask": action_mask,
+            "next_action_mask": next_action_mask,
+            "state": state,
+            "next_state": next_state,
+        }
+        arrays = bulk.Arrays(fields, extras, agents, observation_space, action_space, capacity, progress)
+        return bulk.read_arrays(arrays, cls, store_options)
 
     @classmethod
     def from_rings(cls, rings: Rings) -> Self:
@@ -250,18 +315,11 @@ class Store(Views):
 
     def end(self, *, lane: int = 0) -> None:
         """Truncate the lane's open lives at their last stored observation, without starting an episode."""
-        self._commit_without_values(END, np.array([self.rings.schema.checked_lane(lane)]))
+        self.rings.commit_without_values(END, np.array([self.rings.schema.checked_lane(lane)]))
 
     def clear(self) -> None:
         """Make every held step undrawable. Open lives go on, with their history."""
-        self._commit_without_values(CLEAR, np.arange(self.lanes))
-
-    def _commit_without_values(self, operation: int, lanes: np.ndarray) -> None:
-        rings = self.rings
-        with rings.lock_for_writing():
-            rings.pending.start(operation, lanes, len(lanes))
-            rings.pending.arrays.given[: len(lanes)] = False
-            rings.commit(len(lanes))
+        self.rings.commit_without_values(CLEAR, np.arange(self.lanes))
 
     # Writing many lanes
 
@@ -326,6 +384,30 @@ class Store(Views):
                 if present is not None and not rings.schema.turn_based:
                     stage_unseen_deaths(rings.pending, writes, rings.cursors["alive"])
             rings.commit(writes)
+
+    # Writing whole episodes
+
+    def extend(self, source: "Store | Iterable[Episode]", *, fill: Mapping[str, Tree] | None = None) -> int:
+        """Copy whole episodes, each into the lane with the fewest rows written of those without an open life.
+
+        A store's open episodes arrive truncated. Those whose start is gone are left out, with a warning. An extra or
+        a state that this store does not declare is not copied.
+
+        Args:
+            fill: a value for each extra that the source lacks.
+
+        Returns:
+            The steps copied, as `len` counts them.
+
+        Raises:
+            ValueError: a value is missing or does not fit, or every lane has an open life. Nothing was stored.
+
+        Example:
+            >>> wider = Store(store.observation_spaces, store.action_spaces, capacity=100, lanes=4)
+            >>> wider.extend(store)
+            3
+        """
+        return bulk.extend(self.rings, source.rings if isinstance(source, Store) else source, fill)
 
     # Keeping it
 
