@@ -292,13 +292,17 @@ def compare_samplers(store, log, **options):
 
 
 def compare_episodes(store, log):
-    """A turn-based store that has lost rows may pass over whole episodes next to them."""
+    """Returns the log's episodes that the store has. In turn-based play, it may pass over those next to lost rows."""
 
     def told(agent, rewards, terminated):
         return agent, np.float32(rewards).tolist(), terminated
 
-    wanted = [[told(x.agent, x.r, x.end == "terminated") for x in lives] for lives in log.episodes()]
+    def logged(lives):
+        return [told(x.agent, x.r, x.end == "terminated") for x in lives]
+
+    wanted = log.episodes()
     found = [[told(x.agent, x.reward, x.terminated) for x in episode.lives] for episode in store.episodes()]
     if log.turn_based and not all(log.holds(life, 0) for life in log.lives):
-        wanted = [lives for lives in wanted if lives in found]
-    assert found == wanted
+        wanted = [lives for lives in wanted if logged(lives) in found]
+    assert found == list(map(logged, wanted))
+    return wanted

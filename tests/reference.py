@@ -5,7 +5,7 @@
 
 import copy
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from gymnasium import spaces
@@ -137,6 +137,19 @@ class Log:
             found[life.lane, life.episode] += [life] * bool(life.T)
         going = {(life.lane, life.episode) for life in self.open.values()}
         return [own for key, own in found.items() if own and key not in going and all(self.holds(x, 0) for x in own)]
+
+    def extend(self, episodes):
+        """Each episode is a list of lives, by agent and then in order."""
+        free = [lane for lane in range(self.lanes) if not any(key[0] == lane for key in self.open)]
+        for lives in episodes:
+            lane = min(free, key=lambda lane: sum(self.written[lane, agent] for agent in self.agents))
+            self.episode[lane] += 1
+            shift = self.written[lane, self.agents[0]] - min(life.row for life in lives)
+            for life in lives:
+                row = self.written[lane, life.agent] if self.turn_based else life.row + shift
+                self.lives.append(replace(copy.deepcopy(life), lane=lane, episode=self.episode[lane], row=row))
+                for agent in [life.agent] if self.turn_based else self.agents:
+                    self.written[lane, agent] = max(self.written[lane, agent], row + life.T + 1)
 
     def rewrite(self, agent, lane, row, reward, extras):
         """Give a step new values, unless it is gone."""
