@@ -1,6 +1,6 @@
 """Replay memory for multi-agent reinforcement learning on PettingZoo."""
 
-from marl_replay.batch import Batch, gae, lambda_return
+from marl_replay.batch import Batch, Normalize, gae, lambda_return
 from marl_replay.errors import CheckpointError, NotEnoughData
 from marl_replay.rings import ColumnStorage
 from marl_replay.sampling import (
@@ -8,6 +8,7 @@ from marl_replay.sampling import (
     Hindsight,
     IndependentSampler,
     JointSampler,
+    Mix,
     Priority,
     Recent,
     Sampler,
@@ -32,6 +33,8 @@ __all__ = [
     "IndependentSampler",
     "JointSampler",
     "Life",
+    "Mix",
+    "Normalize",
     "NotEnoughData",
     "Priority",
     "Recent",

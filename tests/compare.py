@@ -14,6 +14,7 @@ STEP_FIELDS += [f"next_{name}" for name in STEP_FIELDS]
 STEP_FIELDS += [
     "action",
     "reward",
+    "return_to_go",
     "terminated",
     "truncated",
     "discount",
@@ -24,7 +25,7 @@ STEP_FIELDS += [
     "t",
     "window",
 ]
-ROUNDED = {"reward", "discount", "team_discount", "returns"}
+ROUNDED = {"reward", "return_to_go", "discount", "team_discount", "returns"}
 
 
 def assert_same(name, got, wanted):

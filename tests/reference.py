@@ -182,6 +182,7 @@ class Reader:
         self.delays, self.prev_action = options.get("delay"), options.get("prev_action")
         self.hindsight = options.get("hindsight")
         self.stride = options.get("stride", 1)
+        self.return_to_go = options.get("return_to_go")
         self.teams = [tuple(agents)] if joint else [(agent,) for agent in agents]
         self._rows = {(life.agent, life.lane, life.row + t): (life, t) for life in log.lives for t in range(life.T + 1)}
 
@@ -343,6 +344,9 @@ class Reader:
             fields["first"] = np.bool_(life is not None and t == 0)
             fields["t"] = np.int32(t)
             fields["window"] = np.int32(m if life else 0)
+            if self.return_to_go:
+                rewards = life.r[t:] if life else []
+                fields["return_to_go"] = np.float32(sum(self.gamma**i * reward for i, reward in enumerate(rewards)))
             if log.extra_spaces:
                 fields["extras"] = cast(spaces.Dict(log.extra_spaces), life.extras[t] if life else None)
             if self.joint:

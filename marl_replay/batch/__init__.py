@@ -1,11 +1,14 @@
 """What a sampler returns: named arrays, and what can be done with them. It knows no store."""
 
+from marl_replay.batch.arrays import like, where
 from marl_replay.batch.batch import Batch, values_of
 from marl_replay.batch.block import BlockLayout
 from marl_replay.batch.device import Device
 from marl_replay.batch.fields import BURN_IN, FIELDS, NO_STEP
 from marl_replay.batch.handover import Handover
+from marl_replay.batch.joining import check_joinable
 from marl_replay.batch.layout import BatchLayout, Member
+from marl_replay.batch.normalizing import Normalize
 from marl_replay.batch.orders import Orders
 from marl_replay.batch.returns import gae, lambda_return
 from marl_replay.batch.values import ByAgent, FieldValues
@@ -23,9 +26,13 @@ __all__ = [
     "FieldValues",
     "Handover",
     "Member",
+    "Normalize",
     "Orders",
+    "check_joinable",
     "flatten",
     "gae",
     "lambda_return",
+    "like",
     "values_of",
+    "where",
 ]

@@ -53,12 +53,12 @@ def _alike(arrays: Sequence[Array]) -> list[Array]:
 
 
 def concatenate(arrays: Sequence[Array], axis: int) -> Array:
-    arrays = _alike(arrays)
-    if not is_tensor(arrays[0]):
+    if not any(map(is_tensor, arrays)):
         return np.concatenate(arrays, axis)
     import torch
 
-    return torch.cat(arrays, axis)
+    is_together = all(is_tensor(array) and array.device == arrays[0].device for array in arrays)
+    return torch.cat(list(arrays) if is_together else _alike(arrays), axis)
 
 
 def stack(arrays: Sequence[Array]) -> Array:
@@ -114,3 +114,7 @@ def as_int64(array: Array) -> Array:
 
 def is_floating(array: Array) -> bool:
     return array.is_floating_point() if is_tensor(array) else array.dtype.kind == "f"
+
+
+def in_dtype_of(model: Array, array: Array) -> Array:
+    return array.to(model.dtype) if is_tensor(array) else np.asarray(array, model.dtype)

@@ -47,6 +47,7 @@ class Batch:
     obs: Any
     action: Any
     reward: Any
+    return_to_go: Any
     next_obs: Any
     terminated: Any
     truncated: Any
@@ -59,6 +60,7 @@ class Batch:
     next_state: Any
     extras: Any
     index: Any
+    source: Any
     lane: Any
     t: Any
     window: Any

@@ -1,13 +1,16 @@
 """Several batches as one, joined along the batch axis."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from marl_replay.batch import arrays
+from marl_replay.batch.device import Device
 from marl_replay.batch.fields import FIELDS
+from marl_replay.batch.layout import BatchLayout
 from marl_replay.batch.parts import of_agents
 from marl_replay.batch.values import ByAgent, FieldValues, map_leaves, stack_agents
 from marl_replay.common import names_in_words
@@ -39,32 +42,44 @@ def concatenate(batches: Sequence[FieldValues]) -> FieldValues:
     return joined
 
 
-def _traits(batch: FieldValues) -> dict[str, object]:
-    """What batches must agree in."""
-    layout = batch.layout
+def _traits(layout: BatchLayout, axes: int, device: Device | None) -> dict[str, object]:
     kind = "joint" if layout.joint else "independent" if layout.agent_axis else "one agent a draw"
     return {
         "agents": set(layout.agents),
         "kind": kind if layout.agent_axis or not layout.joint else "one agent's part of a joint batch",
-        "axes": ("no batch axis", "no time axis", "a time axis")[len(batch.shape)],
+        "axes": ("no batch axis", "no time axis", "a time axis")[axes],
         "being a rollout": layout.is_rollout,
-        "device": repr(batch.device),
+        "device": repr(device),
         "history": layout.history,
         "padding": layout.padding if (layout.history or 1) > 1 else None,
     }
+
+
+@functools.lru_cache(maxsize=256)
+def check_joinable(
+    first: BatchLayout,
+    second: BatchLayout,
+    devices: tuple[Device | None, Device | None],
+    axes: tuple[int, int] = (1, 1),
+) -> None:
+    """Refuse what two batches must agree in, but do not. `axes` are the lengths of their shapes."""
+    wanted_traits, found_traits = map(_traits, (first, second), axes, devices)
+    for (name, wanted), found in zip(wanted_traits.items(), found_traits.values(), strict=True):
+        if found != wanted:
+            raise ValueError(f"These batches differ in {name}, so they cannot be joined: {wanted} and {found}.")
+    for member in first.members if second is not first else ():
+        if member.signature() != second.members[second.positions[member.name]].signature():
+            raise ValueError(f"These batches differ in the spaces or the delay of {member.name!r}.")
 
 
 def _ordered_like(first: FieldValues, batch: FieldValues) -> FieldValues:
     """`batch`, with its agents in the order of `first`."""
     if not batch.shape:
         raise ValueError("The latest() of one lane has no batch axis to join along. Use latest(lane=None).")
-    for (name, wanted), found in zip(_traits(first).items(), _traits(batch).values(), strict=True):
-        if found != wanted:
-            raise ValueError(f"These batches differ in {name}, so they cannot be joined: {wanted} and {found}.")
+    if batch is first:
+        return batch
     layout = batch.layout
-    for member in first.layout.members if layout is not first.layout else ():
-        if member.signature() != layout.members[layout.positions[member.name]].signature():
-            raise ValueError(f"These batches differ in the spaces or the delay of {member.name!r}.")
+    check_joinable(first.layout, layout, (first.device, batch.device), (len(first.shape), len(batch.shape)))
     if layout.agents == first.layout.agents:
         return batch
     if layout.agent_axis:
@@ -97,6 +112,8 @@ def padded(batch: FieldValues, time: int) -> FieldValues:
 
 def _join_field(batches: Sequence[FieldValues], name: str) -> Tree:
     values = [batch[name] for batch in batches]
+    if name != "extras" and _are_as_sampled(batches, name, values):
+        return arrays.concatenate(values, axis=int(batches[0].layout.has_agent_axis(name)))
     if all(isinstance(value, FieldValues) for value in values):
         return concatenate(values)
     if not any(isinstance(value, ByAgent) for value in values):
@@ -106,6 +123,20 @@ def _join_field(batches: Sequence[FieldValues], name: str) -> Tree:
         own = [batch.part(name, value, position) for batch, value in zip(batches, values, strict=True)]
         parts[agent] = _join_trees(batches, name, own, is_part=True)
     return stack_agents(parts)
+
+
+def _are_as_sampled(batches: Sequence[FieldValues], name: str, values: list[Tree]) -> bool:
+    """Whether all are one array, with the field's own axes, and alike beyond those. That needs no further look."""
+    first = values[0]
+    if type(first) is not np.ndarray and not arrays.is_tensor(first):
+        return False
+    for batch, value in zip(batches, values, strict=True):
+        leading = batch.leading_shape(name)
+        if type(value) is not type(first) or value.dtype != first.dtype:
+            return False
+        if value.shape != leading + first.shape[len(leading) :]:
+            return False
+    return True
 
 
 def _join_trees(batches: Sequence[FieldValues], name: str, trees: list[Tree], is_part: bool) -> Tree:

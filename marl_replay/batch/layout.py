@@ -75,6 +75,10 @@ class BatchLayout:
         """Whether a field has no time axis, even if the batch has one."""
         return FIELDS[name].per_draw and not (self.is_rollout and name in ("index", "lane"))
 
+    def has_agent_axis(self, name: str) -> bool:
+        """Whether a field has one, as the sampler gives it."""
+        return self.agent_axis and not (self.joint and FIELDS[name].of_team)
+
     def position_of(self, agent: Agent) -> int:
         try:
             return self.positions[agent]

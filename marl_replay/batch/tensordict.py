@@ -73,7 +73,8 @@ def _flags(terminated: Array, truncated: Array) -> dict[str, Array]:
 
 def _draw_fields(values: FieldValues) -> dict[str, Any]:
     """What a whole draw has, repeated along a sequence's time."""
-    fields = _entries(values, index="index", priority_weight="weight", relabeled="relabeled", agent_index="agent_index")
+    same = {name: name for name in ("index", "source", "relabeled", "agent_index")}
+    fields = _entries(values, priority_weight="weight", **same)
     if not values.has_time:
         return fields
     with_time = {key: value[:, None] if value.ndim == 1 else value for key, value in fields.items()}
@@ -106,6 +107,8 @@ def _agent_fields(values: FieldValues, with_draws: bool) -> dict[str, Any]:
     for name in _WITH_NEXT + ("state",) * with_draws:
         now.update(_entries(values, **{name: name}))
         then.update(_entries(values, **{name: f"next_{name}"}))
+    if values["return_to_go"] is not None:
+        now["return_to_go"] = values["return_to_go"][..., None]
     if values["first"] is not None:
         now["is_init"] = values["first"][..., None]
     if with_draws:

@@ -149,9 +149,9 @@ class FieldValues:
 
     def leading_shape(self, name: str) -> tuple[int, ...]:
         """The axes that a field's arrays begin with, as the sampler gives them."""
-        field = FIELDS[name]
-        has_agents = self.layout.agent_axis and not (field.of_team and self.layout.joint)
-        return (len(self.layout.members),) * has_agents + self.shape[: 1 if self.layout.is_per_draw(name) else 2]
+        layout = self.layout
+        cells = self.shape[:1] if len(self.shape) == 2 and layout.is_per_draw(name) else self.shape
+        return (len(layout.members), *cells) if layout.has_agent_axis(name) else cells
 
     def axes_of(self, name: str, leaf: object, *, is_part: bool = False) -> Axes | None:
         """Told from its shape, since the user may have assigned it. None if it follows none of the batch's axes.
@@ -186,7 +186,7 @@ class FieldValues:
 
     def why_no_parts(self, name: str, value: Tree) -> NoPart | None:
         """None, unless a field that has an agent axis was assigned an array without the batch's axes."""
-        if name == "extras" or not self.layout.agent_axis or (FIELDS[name].of_team and self.layout.joint):
+        if name == "extras" or not self.layout.has_agent_axis(name):
             return None
         for leaf in leaves_of(value):
             if getattr(leaf, "shape", ()) and self.axes_of(name, leaf) is None:

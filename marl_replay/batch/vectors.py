@@ -50,7 +50,7 @@ def _by_key(parts: Any) -> dict[Any, Any]:
 
 def vector(values: FieldValues, name: str) -> Array | ByAgent:
     """Each cell's value of a field as one vector. Frames follow each other. A cell without a step is zeros."""
-    needs = [name] if values.layout.joint and FIELDS[name].of_team else [name, _age_field(name)]
+    needs = [name] if values.layout.joint and FIELDS[name].of_team else [name, age_field(name)]
     if len(needs) == 1:
         return _vector(values, name)
     return values.for_each_kind(lambda part: _vector(part, name), needs, uses_spaces=True)
@@ -67,7 +67,7 @@ def flat(values: FieldValues, name: str) -> Array:
     return arrays.concatenate([part for part in parts if part is not None], axis=-1)
 
 
-def _age_field(name: str) -> str:
+def age_field(name: str) -> str:
     return "_next_age" if "next_" in name else "_age"
 
 
@@ -82,7 +82,7 @@ def _vector(values: FieldValues, name: str) -> Array:
         return flatten(space, tree, lead)
     if is_real.ndim == len(lead):
         return arrays.zeroed(flatten(space, tree, lead), keep=is_real)
-    is_present = values[_age_field(name)] >= 0
+    is_present = values[age_field(name)] >= 0
     if any(tuple(leaf.shape[: is_real.ndim]) != is_real.shape for leaf in leaves_of(tree)):
         return arrays.zeroed(flatten(space, tree, lead), keep=is_present)  # The user's value has no axis of frames.
     frames = flatten(space, tree, is_real.shape, is_real)
@@ -97,7 +97,7 @@ def _space_and_real_values(values: FieldValues, name: str) -> tuple[spaces.Space
         return layout.state_space, None if values["valid"] is None else values["valid"] != 0
     if base not in ("obs", "delayed_obs", "action", "recent_actions", "_prev_action", "state", "extras"):
         return None, None
-    age = values[_age_field(name)]
+    age = values[age_field(name)]
     if base in ("state", "extras"):
         return layout.state_space if base == "state" else layout.extras_space, age >= 0
     if not layout.members_are_alike:
@@ -107,8 +107,15 @@ def _space_and_real_values(values: FieldValues, name: str) -> tuple[spaces.Space
         return member.action_space, age[..., None] + np.arange(-member.delay, 0) >= 0
     if base in ("action", "_prev_action"):
         return member.action_space, np.asarray(age >= (0 if base == "action" else 1))
+    return member.observation_space, real_frames(values, name)
+
+
+def real_frames(values: FieldValues, name: str) -> np.ndarray:
+    """For a field of observations, those that are not zero padding. The members must have the same delay."""
+    layout = values.layout
+    age = values[age_field(name)]
     if layout.history is None:
-        return member.observation_space, np.asarray(age >= 0)
-    newest = np.maximum(age - (member.delay if base == "delayed_obs" else 0), 0)
+        return np.asarray(age >= 0)
+    newest = np.maximum(age - (layout.members[0].delay if name.endswith("delayed_obs") else 0), 0)
     has_begun = newest[..., None] + np.arange(1 - layout.history, 1) >= 0
-    return member.observation_space, (age[..., None] >= 0) & (has_begun | (layout.padding == "repeat"))
+    return (age[..., None] >= 0) & (has_begun | (layout.padding == "repeat"))

@@ -54,6 +54,8 @@ class _RemoteSampler:
     get_sequences = _not_on_ray("get_sequences")
     can_get = _not_on_ray("can_get")
     indices = _not_on_ray("indices")
+    moments = _not_on_ray("moments")
+    stats = _not_on_ray("stats")
     priorities = _not_on_ray("priorities")
     rollout = _not_on_ray("rollout")
     write_back = _not_on_ray("write_back")

@@ -3,6 +3,7 @@
 from marl_replay.batch import Batch
 from marl_replay.sampling.episodes import count_episodes, list_episodes
 from marl_replay.sampling.goals import GoalFunction, Hindsight, ask, choose_goals_of_arrays
+from marl_replay.sampling.mix import Mix
 from marl_replay.sampling.options import Options, checked_options, delay_of
 from marl_replay.sampling.prefetch import Prefetcher
 from marl_replay.sampling.sampler import DAMAGED_STATE, Sampler, parts_of, transformed
@@ -31,6 +32,7 @@ __all__ = [
     "Hindsight",
     "IndependentSampler",
     "JointSampler",
+    "Mix",
     "Options",
     "Prefetcher",
     "Prioritized",

@@ -1,7 +1,7 @@
 """From picks to a batch: expand them into windows, relabel their goals, and gather. The store's lock must be held."""
 
 import dataclasses
-import functools
+import math
 
 import numpy as np
 
@@ -9,11 +9,12 @@ from marl_replay.batch import Batch, BatchLayout, Device
 from marl_replay.common import names_in_words
 from marl_replay.sampling import windows
 from marl_replay.sampling.drawable import DrawableSteps
-from marl_replay.sampling.gather import BatchOutputs, GatherPlan, Request
-from marl_replay.sampling.hindsight import Relabeller, Relabelling
+from marl_replay.sampling.gather import BatchOutputs, Block, GatherPlan, Request
+from marl_replay.sampling.hindsight import Relabeller
 from marl_replay.sampling.options import Options
 from marl_replay.sampling.picks import Picks
 from marl_replay.sampling.randomness import RandomStream
+from marl_replay.sampling.return_to_go import sum_to_life_end
 from marl_replay.sampling.spans import ring_of
 
 _NO_GOALS = np.empty((0, 0), np.int64)
@@ -21,10 +22,14 @@ _STEPS = Request()
 _LATEST = Request(has_steps=False)
 _MOST_PLANS = 256
 _FEW_PICKS = 1 << 18
+_NOT_GATHERED = frozenset(["weight", "agent_index", "team_first", "return_to_go", "relabeled"])
 
 
 class Fetcher:
-    """`is_listed` says that the sampler has no agent axis, but was given a list of agents."""
+    """`is_listed` says that the sampler has no agent axis, but was given a list of agents.
+
+    A call that `is_draw` relabels its steps, and they count in `drawn`. Otherwise the user has named them.
+    """
 
     def __init__(
         self, drawable: DrawableSteps, random: RandomStream, layout: BatchLayout, options: Options, is_listed: bool
@@ -34,11 +39,13 @@ class Fetcher:
         self._layout = layout
         self._options = options
         self._is_listed = is_listed
-        self._device = None if options["device"] is None else Device(options["device"])
+        self.device = None if options["device"] is None else Device(options["device"])
         hindsight = options["hindsight"]
         self._relabeller = hindsight and Relabeller(drawable, random, hindsight, options["gamma"])
         self._stops_teams = layout.joint and layout.n_step > 1
-        self._copies_only = not (self._stops_teams or hindsight or is_listed)
+        self._copies_only = not (self._stops_teams or hindsight or is_listed or options["return_to_go"])
+        self.drawn = 0
+        """The steps of all pools that were drawn or rolled out so far, without padding and burn-in."""
         self.few_cells = _FEW_PICKS // drawable.pools
         self._schema = self._rings.schema
         self._outputs: dict[Request, BatchOutputs] = {}
@@ -53,20 +60,29 @@ class Fetcher:
         with self._rings.lock:
             self._plan(shape, _STEPS._replace(has_time=len(shape) == 2))
 
-    def steps(self, picks: Picks, weights: np.ndarray | None, relabel: bool = True) -> Batch:
+    def steps(self, picks: Picks, weights: np.ndarray | None, is_draw: bool = True) -> Batch:
         if self._copies_only and weights is None:
-            return Batch(self._plan(picks.shape[1:], _STEPS).gather(picks, picks, _NO_GOALS, None))
-        return self._gather(picks, picks, picks.shape[1:], weights, relabel)
+            plan = self._plan(picks.shape[1:], _STEPS)
+            block = plan.new_block()
+            plan.fill(block, picks, picks, _NO_GOALS)
+            batch = Batch(plan.values(block))
+        else:
+            batch = self._gather(picks, picks, picks.shape[1:], weights, is_draw)
+        if is_draw:
+            self.drawn += picks.size
+        return batch
 
     def sequences(
-        self, picks: Picks, weights: np.ndarray | None, burn_in: int, length: int, relabel: bool = True
+        self, picks: Picks, weights: np.ndarray | None, burn_in: int, length: int, is_draw: bool = True
     ) -> Batch:
-        self._drawable.refresh()  # With a stride, the picks are from another.
         time = burn_in + length
         if picks.shape[1] * time > self.few_cells:
             self.check_size(picks.shape[1], time)
         cells = windows.sequence_cells(self._drawable, picks, burn_in, time)
-        return self._gather(picks, cells, (picks.shape[1], time), weights, relabel)
+        batch = self._gather(picks, cells, (picks.shape[1], time), weights, is_draw)
+        if is_draw:
+            self.drawn += windows.count_steps.run(cells, burn_in, time)
+        return batch
 
     def episodes(self, firsts: Picks, weights: np.ndarray | None, length: int | None) -> Batch:
         """Padded to `length`, or to the longest."""
@@ -81,13 +97,42 @@ class Fetcher:
     def rollout(self, cells: Picks) -> Batch:
         """`cells` are `[B, time]`."""
         picks = np.ascontiguousarray(cells[None, :, 0])
-        return self._gather(picks, cells.reshape(1, -1), cells.shape, None, relabel=False, is_rollout=True)
+        in_one_pool = cells.reshape(1, -1)
+        batch = self._gather(picks, in_one_pool, cells.shape, None, is_draw=False, is_rollout=True)
+        self.drawn += windows.count_steps.run(in_one_pool, 0, 1)
+        return batch
 
     def latest(self, lane: int | None) -> Batch:
         lanes = self._schema.lanes if lane is None else 1
         picks = windows.newest_rows(self._drawable, lane or 0, lanes)
         plan = self._plan((lanes,) if lane is None else (), _LATEST)
-        return Batch(plan.gather(picks, picks, _NO_GOALS, None))
+        block = plan.new_block()
+        plan.fill(block, picks, picks, _NO_GOALS)
+        return Batch(plan.values(block))
+
+    def plan_for_mix(self, shape: tuple[int, ...], weighted: bool, source: int, sources: int) -> GatherPlan | None:
+        """For `fill_share`, or None if this sampler can only fill whole batches. It takes the store's lock."""
+        if self._relabeller or self._rings.storages:
+            return None
+        with self._rings.lock:
+            return self._plan(
+                shape, Request(has_time=len(shape) == 2, weighted=weighted, source=source, sources=sources)
+            )
+
+    def fill_share(
+        self, plan: GatherPlan, block: Block, first_draw: int, burn_in: int, picks: Picks, weights: np.ndarray | None
+    ) -> None:
+        """Put some draws into a batch that other samplers fill too."""
+        cells = picks if len(plan.shape) == 1 else windows.sequence_cells(self._drawable, picks, burn_in, plan.time)
+        self._stop_teams(cells)
+        plan.fill(block, picks, cells, _NO_GOALS, first_draw)
+        if not _NOT_GATHERED.isdisjoint(plan.outputs.fields):
+            self._finish(plan, plan.plain_fields(block), first_draw, picks, cells, weights)
+        self.drawn += picks.size if cells is picks else windows.count_steps.run(cells, burn_in, plan.time)
+
+    def _stop_teams(self, cells: Picks) -> None:
+        if self._stops_teams:
+            windows.stop_where_team_changes.run(self._rings.arrays, self._drawable.arrays, cells)
 
     def _gather(
         self,
@@ -95,12 +140,11 @@ class Fetcher:
         cells: Picks,
         shape: tuple[int, ...],
         weights: np.ndarray | None,
-        relabel: bool,
+        is_draw: bool,
         is_rollout: bool = False,
     ) -> Batch:
-        if self._stops_teams:
-            windows.stop_where_team_changes.run(self._rings.arrays, self._drawable.arrays, cells)
-        relabelling = self._relabeller.prepare(picks, cells) if relabel and self._relabeller else None
+        self._stop_teams(cells)
+        relabelling = self._relabeller.prepare(picks, cells) if is_draw and self._relabeller else None
         request = Request(
             has_time=len(shape) == 2,
             relabels=relabelling is not None,
@@ -108,29 +152,37 @@ class Fetcher:
             is_rollout=is_rollout,
         )
         plan = self._plan(shape, request)
-        finish = None
-        if relabelling or weights is not None or self._is_listed or (self._layout.joint and cells is not picks):
-            finish = functools.partial(self._finish, picks, cells, weights, relabelling)
-        return Batch(plan.gather(picks, cells, relabelling.goals if relabelling else _NO_GOALS, finish))
+        block = plan.new_block()
+        plan.fill(block, picks, cells, relabelling.goals if relabelling else _NO_GOALS)
+        if not _NOT_GATHERED.isdisjoint(plan.outputs.fields):
+            fields = plan.plain_fields(block)
+            self._finish(plan, fields, 0, picks, cells, weights)
+            if relabelling and self._relabeller:
+                self._relabeller.correct(relabelling, fields)
+        return Batch(plan.values(block))
 
     def _finish(
         self,
+        plan: GatherPlan,
+        fields: dict[str, np.ndarray],
+        first_draw: int,
         picks: Picks,
         cells: Picks,
         weights: np.ndarray | None,
-        relabelling: Relabelling | None,
-        fields: dict[str, np.ndarray],
     ) -> None:
         """Fill in the fields that do not come from the store's rows as they are."""
         drawable = self._drawable.arrays
-        if weights is not None:
-            fields["weight"][...] = weights
+        draws = slice(first_draw, first_draw + picks.shape[1])
+        if "weight" in fields:
+            fields["weight"][..., draws] = 1 if weights is None else weights
         if "agent_index" in fields:
-            fields["agent_index"][:] = ring_of(drawable, picks["agent"][0], 0) // drawable.lanes
+            fields["agent_index"][draws] = ring_of(drawable, picks["agent"][0], 0) // drawable.lanes
         if "team_first" in fields:
-            windows.mark_episode_starts.run(self._rings.arrays, drawable, cells, fields["team_first"].ravel())
-        if relabelling and self._relabeller:
-            self._relabeller.correct(relabelling, fields)
+            windows.mark_episode_starts.run(self._rings.arrays, drawable, cells, fields["team_first"][draws].ravel())
+        if "return_to_go" in fields:
+            by_agent = fields["return_to_go"].reshape(len(plan.outputs.positions), math.prod(plan.shape))
+            gamma = self._options["gamma"]
+            sum_to_life_end.run(self._rings.arrays, drawable, cells, gamma, first_draw * plan.time, by_agent)
 
     def _plan(self, shape: tuple[int, ...], request: Request) -> GatherPlan:
         if self._schema is not self._rings.schema:  # The first begin has added masks.
@@ -142,7 +194,7 @@ class Fetcher:
         if plan is None:
             if len(self._plans) >= _MOST_PLANS:
                 self._plans.clear()
-            plan = self._plans[key] = GatherPlan(self._outputs_for(request), shape, self._device)
+            plan = self._plans[key] = GatherPlan(self._outputs_for(request), shape, self.device)
         return plan
 
     def _outputs_for(self, request: Request) -> BatchOutputs:
@@ -150,6 +202,8 @@ class Fetcher:
             layout = self._layout if request.has_steps else self._layout.without_steps
             if request.is_rollout:
                 layout = dataclasses.replace(layout, is_rollout=True)
+            if request.source is not None:
+                layout = dataclasses.replace(layout, store=None)
             if self._is_listed and not request.has_steps:  # All the listed agents act at once.
                 layout = layout.with_agent_axis(layout.members)
             with_agent_index = self._is_listed and request.has_steps

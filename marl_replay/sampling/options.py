@@ -58,6 +58,7 @@ class Options(TypedDict, total=False):
     selector: Annotated[Selector | None, _Option(None, _instance_of(Selector))]
     transform: Annotated[Transform | None, _Option(None, _function)]
     stride: Annotated[int, _Option(1, _at_least(1))]
+    return_to_go: Annotated[bool, _Option(False, lambda _, value: bool(value))]
     seed: Annotated[int | None, _Option(None, _at_least(0))]
     device: Annotated[Any, _Option(None, lambda _, device: device)]  # `Device` checks it, which imports torch.
 
@@ -75,6 +76,8 @@ def checked_options(owner: str, given: Mapping[str, Any]) -> Options:
         options[name] = None if value is None and option.default is None else option.check(name, value)
     if options["selector"] is not None and options["priority"] is not None:
         raise ValueError("selector and priority both say how steps are chosen. Give only one of them.")
+    if options["return_to_go"] and options["hindsight"] is not None:
+        raise ValueError("return_to_go sums the stored rewards, so it does not work with the new goals of hindsight.")
     return cast(Options, options)
 
 

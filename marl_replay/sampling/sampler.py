@@ -17,6 +17,7 @@ from marl_replay.sampling.drawable import DrawableSteps
 from marl_replay.sampling.episodes import draw_episodes, list_episodes, require_episodes
 from marl_replay.sampling.fetching import Fetcher
 from marl_replay.sampling.indices import as_index, not_drawable
+from marl_replay.sampling.moments import moments
 from marl_replay.sampling.options import (
     Options,
     Transform,
@@ -62,6 +63,7 @@ class Sampler:
         selector: an `mr.Selector`, which chooses the steps instead.
         transform: a function from `Batch` to `Batch`, for every batch that the sampler returns.
         stride: draw only the steps with `t % stride == 0`. Their neighbours in a sequence are still all steps.
+        return_to_go: add the discounted sum of the rewards to the end of the life, as far as it is recorded.
         seed: equal seeds, data and calls give equal batches.
         device: None for NumPy arrays, a torch device for tensors.
     """
@@ -263,7 +265,7 @@ class Sampler:
             [2, 1, 0]
         """
         with self._rings.lock:
-            batch = self._fetcher.steps(self._picks_of(index), None, relabel=False)
+            batch = self._fetcher.steps(self._picks_of(index), None, is_draw=False)
         return transformed(batch, self._options["transform"])
 
     def get_sequences(self, index: Any, length: int, *, burn_in: int = 0) -> Batch:
@@ -271,7 +273,7 @@ class Sampler:
         length = whole_number("length", length, 1)
         burn_in = whole_number("burn_in", burn_in, 0)
         with self._rings.lock:
-            batch = self._fetcher.sequences(self._picks_of(index), None, burn_in, length, relabel=False)
+            batch = self._fetcher.sequences(self._picks_of(index), None, burn_in, length, is_draw=False)
         return transformed(batch, self._options["transform"])
 
     def can_get(self, index: Any) -> np.ndarray:
@@ -359,6 +361,39 @@ class Sampler:
         """
         self._selection.update(*checked_update(index, errors))
 
+    # What it reads, and what it has done
+
+    def moments(self, field: str = "obs") -> Any:
+        """`(mean, std)` of "obs", "reward", "action" or "state" in float64, or with an agent axis a dict of those.
+
+        They are of the values as stored, over all held steps in which the agent acted, whatever the sampler's options.
+        A list of agents is pooled. For a Dict or Tuple space, `mean` and `std` have its parts.
+
+        Raises:
+            NotEnoughData: an agent has no step.
+
+        Example:
+            >>> mean, std = mr.AgentSampler(store, "a").moments("reward")
+            >>> float(mean), round(float(std), 3)
+            (2.0, 0.816)
+        """
+        with self._rings.lock:
+            if not self._agent_axis:
+                return moments(self._rings, self._numbers, field)
+            return {
+                agent: moments(self._rings, [n], field) for agent, n in zip(self.agents, self._numbers, strict=True)
+            }
+
+    def stats(self) -> dict[str, float]:
+        """For a logger: `drawable`, which is `len`, `drawn`, and `replay_ratio`, which is `drawn / store.total_steps`.
+
+        `drawn` counts the steps that the `sample` methods and `rollout` have given, without padding and burn-in. For
+        an `IndependentSampler`, it is the mean over its agents.
+        """
+        with self._rings.lock:
+            drawn = self._fetcher.drawn // self._drawable.pools
+            return {"drawable": len(self), "drawn": drawn, "replay_ratio": drawn / max(self.store.total_steps, 1)}
+
     # Resuming
 
     def _identity(self) -> list[Any]:
@@ -370,7 +405,7 @@ class Sampler:
     def state_dict(self) -> dict[str, Any]:
         """The random state, the priorities, `beta` and the next rollout's place, as plain Python values.
 
-        It also has what the selectors save.
+        It also has the count of `stats`, and what the selectors save.
         """
         with self._selection.lock, self._rings.lock:
             return {
@@ -380,6 +415,7 @@ class Sampler:
                 "random": hex(self._random.state[0]),
                 "orders": self._layout.orders.state(),
                 "rollout": self._unread.state(),
+                "drawn": self._fetcher.drawn,
                 "priorities": None,
                 **self._selection.state(),
             }
@@ -399,12 +435,14 @@ class Sampler:
                 # A state without these two is of a sampler that had given no rollout and no minibatches.
                 orders = Orders.from_state(state["orders"]) if "orders" in state else Orders(random)
                 place = self._unread.place_in(state["rollout"]) if "rollout" in state else self._unread.place
+                drawn = whole_number("drawn", state.get("drawn", 0), 0)
                 self._selection.load_state(state)
             except DAMAGED_STATE as error:
                 raise ValueError(f"This state cannot be loaded: {error}. The sampler is unchanged.") from None
             self._random.restart(random)
             self._layout.orders.restart(orders)
             self._unread.place = place
+            self._fetcher.drawn = drawn
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The state is taken before the store is copied, so a writer cannot put it ahead of the copy.

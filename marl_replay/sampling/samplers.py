@@ -30,7 +30,7 @@ class _OnePoolSampler(Sampler):
         with self._rings.lock:
             self._on_stride.require_steps()
             self._checked_size(self._on_stride.least)
-            batch = self._fetcher.steps(self._on_stride.every_step(), None, relabel=False)
+            batch = self._fetcher.steps(self._on_stride.every_step(), None, is_draw=False)
         return transformed(batch, self._options["transform"])
 
     def indices(self) -> np.ndarray:

@@ -20,6 +20,7 @@ _Flags: TypeAlias = Annotated[np.ndarray, ArrayOf(bool)]
 
 def sequence_cells(drawable: DrawableSteps, picks: Picks, burn_in: int, time: int) -> Picks:
     """Each pick among its neighbours, at position `burn_in`: `[pools, B * time]`."""
+    drawable.refresh()  # With a stride, the picks are from another.
     cells = np.empty((len(picks), picks.shape[1] * time), PICK)
     _unroll.run(drawable.arrays, picks, burn_in, time, cells)
     return cells
@@ -64,6 +65,17 @@ def _unroll(drawable: DrawableArrays, picks: Picks, burn_in: int, time: int, cel
                 own[position] = pick
                 own[position].count = count if is_step else -1
                 count += 1
+
+
+@kernel
+def count_steps(cells: Picks, burn_in: int, time: int) -> int:
+    """The cells that hold a step, without those of the burn-in."""
+    steps = 0
+    for pool in range(len(cells)):
+        for first in range(0, cells.shape[1], time):
+            for cell in cells[pool, first + burn_in : first + time]:
+                steps += cell.count >= 0
+    return steps
 
 
 @kernel

@@ -56,6 +56,8 @@ def cases(draw, kind, goals):
             strategy=draw(st.sampled_from(["future", "final", "episode"])),
             terminated_fn=draw(st.sampled_from([reached, None])),
         )
+    else:
+        options["return_to_go"] = draw(st.booleans())
     return play, agents, options
 
 

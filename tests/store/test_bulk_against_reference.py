@@ -18,7 +18,7 @@ from tests.reference import Log, cast, stack, tree
 
 KINDS = st.lists(st.tuples(st.sampled_from(sorted(SEEN)), st.sampled_from(sorted(DONE))), min_size=1, max_size=3)
 SEEDS = st.integers(0, 2**32)
-OPTIONS = {"history": 2, "n_step": 3, "prev_action": True, "seed": 0}
+OPTIONS = {"history": 2, "n_step": 3, "prev_action": True, "return_to_go": True, "seed": 0}
 FEWER = settings(max_examples=settings().max_examples // 4)
 
 

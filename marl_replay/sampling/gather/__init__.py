@@ -1,6 +1,6 @@
 """From picks to a batch's values, in one run of copies."""
 
 from marl_replay.sampling.gather.outputs import BatchOutputs, Request
-from marl_replay.sampling.gather.plan import GatherPlan
+from marl_replay.sampling.gather.plan import Block, GatherPlan
 
-__all__ = ["BatchOutputs", "GatherPlan", "Request"]
+__all__ = ["BatchOutputs", "Block", "GatherPlan", "Request"]

@@ -72,6 +72,8 @@ class Offsets(Bound):
     """Where in the block each output is that is not a copy, or -1."""
 
     index: int
+    source: int
+    lane: int
     reward: int
     discount: int
     terminated: int
@@ -92,6 +94,10 @@ class PlanArrays(Bound):
     mask_parts: Annotated[np.ndarray, ArrayOf(MASK_PART)]
     offsets: Offsets
     agents: Integers  # Along the agent axis. Unless the batch is joint, only their number counts.
+    draws: int  # Of the whole batch.
+    time: int  # The cells of one draw.
+    source: int  # In a batch of a `Mix`: whose draws these are, of how many sources. Otherwise 0 of 1.
+    sources: int
     joint: bool
     has_steps: bool
     is_rollout: bool  # Its index has the time axis.
@@ -277,33 +283,58 @@ def _copy_masks(plan: PlanArrays, number: int, target: int, size: int, places: R
             target += actions
 
 
-@long_kernel
-def gather(
-    rings: RingArrays, plan: PlanArrays, picks: Picks, cells: Picks, goals: ByCell, block: Bytes, outputs: Parts
-) -> None:
-    """Fill a batch's block. `goals` has the count of each cell's relabelled goal or -1, or it is empty."""
-    out = address_of(block)
+@helper
+def _name_steps(rings: RingArrays, plan: PlanArrays, picks: Picks, cells: Picks, first_draw: int, out: int) -> None:
+    """Write the outputs that say which steps the batch has."""
     offsets = plan.offsets
-    total = cells.shape[1]
     lanes, agents = rings.cursors.shape
-    if offsets.team_discount >= 0:
-        memset(out + offsets.team_discount, 0, 4 * total)
-    for pool in range(len(picks) if offsets.index >= 0 else 0):
-        indices = out + offsets.index + 8 * pool * picks.shape[1]
+    source = plan.source
+    sources = plan.sources
+    time = plan.time
+    for pool in range(len(picks)):
+        first = out + 8 * (pool * plan.draws + first_draw)
+        indices = first + offsets.index
         for i in range(picks.shape[1]):
             pick = picks[pool, i]
-            store_i64(indices + 8 * i, encode_index(pick.agent, pick.lane, pick.count, agents, lanes))
-    for pool in range(len(picks) if offsets.steps >= 0 and total else 0):
-        time = total // picks.shape[1]
+            store_i64(
+                indices + 8 * i, encode_index(pick.agent, pick.lane, pick.count, agents, lanes) * sources + source
+            )
+        for i in range(picks.shape[1] if offsets.source >= 0 else 0):
+            store_i64(first + offsets.source + 8 * i, source)
+            store_i64(first + offsets.lane + 8 * i, picks[pool, i].lane)
+    for pool in range(len(picks) if offsets.steps >= 0 else 0):
+        steps = out + offsets.steps + 8 * (pool * plan.draws + first_draw) * time
         for i in range(picks.shape[1]):
             pick = picks[pool, i]
             for cell in range(i * time, (i + 1) * time):
                 count = cells[pool, unsigned(cell)].count
                 index = encode_index(pick.agent, pick.lane, count, agents, lanes)
                 step = NO_STEP if count < 0 else BURN_IN if count < pick.count else index
-                store_i64(out + offsets.steps + 8 * (pool * total + cell), step)
+                store_i64(steps + 8 * cell, step)
                 if plan.is_rollout:
                     store_i64(out + offsets.index + 8 * cell, step)
+
+
+@long_kernel
+def gather(
+    rings: RingArrays,
+    plan: PlanArrays,
+    picks: Picks,
+    cells: Picks,
+    goals: ByCell,
+    first_draw: int,
+    block: Bytes,
+    outputs: Parts,
+) -> None:
+    """Fill a batch's block from `first_draw` on. `goals` has the count of each cell's new goal or -1, or is empty."""
+    out = address_of(block)
+    offsets = plan.offsets
+    total = cells.shape[1]
+    start = first_draw * plan.time
+    if offsets.team_discount >= 0:
+        memset(out + offsets.team_discount + 4 * start, 0, 4 * total)
+    if offsets.index >= 0:
+        _name_steps(rings, plan, picks, cells, first_draw, out)
 
     scratch = _two_chunks()
     turn = 0
@@ -326,9 +357,9 @@ def gather(
 
         chunk = cells[0 if plan.joint else position, first : first + plan.chunk]
         size = len(chunk)
-        cell = position * total + first
+        cell = position * plan.draws * plan.time + start + first
         if plan.has_steps:
-            _walk(plan, rings.ring_size, out, cell, first, size, places)
+            _walk(plan, rings.ring_size, out, cell, start + first, size, places)
         else:
             for i in range(size):
                 place = places[i]
@@ -348,7 +379,7 @@ def gather(
 
         for number in range(plan.copies.shape[1]):
             job = plan.copies[places[0].member, number]
-            target = out + job.target + first * job.nbytes * job.frames
+            target = out + job.target + (start + first) * job.nbytes * job.frames
             if job.mode == MASK:
                 _copy_masks(plan, number, target, size, places)
             elif job.mode >= OBSERVATIONS or job.deferred:

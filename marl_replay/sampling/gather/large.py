@@ -13,6 +13,7 @@ from marl_replay.kernels import (
     Bound,
     Bytes,
     Parts,
+    Record,
     Records,
     address_of,
     helper,
@@ -25,7 +26,7 @@ from marl_replay.kernels import (
 
 LARGE_COPY = np.dtype(
     [
-        ("cells", np.int64),
+        ("agents", np.int64),
         ("frames", np.int64),
         ("nbytes", np.int64),  # Of one frame.
         # Offsets in the block, for the field and for its twin. They are -1 if it has no twin.
@@ -38,6 +39,7 @@ LARGE_COPY = np.dtype(
 
 class LargeCopies(Bound):
     jobs: Annotated[np.ndarray, ArrayOf(LARGE_COPY)]
+    cells: int  # For each agent.
 
 
 _CELLS_IN_STEP = 4  # More gain a little at most sizes, but crowd one set of the cache at powers of two.
@@ -62,24 +64,31 @@ def _copy_in_step(moves: Records, count: int, nbytes: int) -> None:
             memcpy(moves[i].target + offset, moves[i].source + offset, _PIECE)
 
 
+@helper
+def _copy_cells(job: Record, start: int, stop: int, out: int, moves: Records) -> None:
+    for first in range(start, stop, _CELLS_IN_STEP):
+        for turn in range(job.frames + 1):
+            count = 0
+            for cell in range(first, min(first + _CELLS_IN_STEP, stop)):
+                for twin in range(2):
+                    frame = turn - twin
+                    if job.addresses[twin] < 0 or not 0 <= frame < job.frames:
+                        continue
+                    value = cell * job.frames + frame
+                    next_cell = min(cell + _CELLS_IN_STEP, stop - 1)
+                    later = value + 1 if frame + 1 < job.frames else next_cell * job.frames
+                    moves[count].source = load_i64(out + job.addresses[twin] + 8 * value)
+                    moves[count].next_source = load_i64(out + job.addresses[twin] + 8 * later)
+                    moves[count].target = out + job.target[twin] + value * job.nbytes
+                    count += 1
+            _copy_in_step(moves, count, job.nbytes)
+
+
 @long_kernel
-def copy_large(copies: LargeCopies, block: Bytes, outputs: Parts) -> None:
-    out = address_of(block)
+def copy_large(copies: LargeCopies, first_cell: int, cells: int, block: Bytes, outputs: Parts) -> None:
+    """For so many of each agent's cells."""
     moves = _moves()
     for job in copies.jobs:
-        for first in range(0, job.cells, _CELLS_IN_STEP):
-            for turn in range(job.frames + 1):
-                count = 0
-                for cell in range(first, min(first + _CELLS_IN_STEP, job.cells)):
-                    for twin in range(2):
-                        frame = turn - twin
-                        if job.addresses[twin] < 0 or not 0 <= frame < job.frames:
-                            continue
-                        value = cell * job.frames + frame
-                        next_cell = min(cell + _CELLS_IN_STEP, job.cells - 1)
-                        later = value + 1 if frame + 1 < job.frames else next_cell * job.frames
-                        moves[count].source = load_i64(out + job.addresses[twin] + 8 * value)
-                        moves[count].next_source = load_i64(out + job.addresses[twin] + 8 * later)
-                        moves[count].target = out + job.target[twin] + value * job.nbytes
-                        count += 1
-                _copy_in_step(moves, count, job.nbytes)
+        for position in range(job.agents):
+            start = position * copies.cells + first_cell
+            _copy_cells(job, start, start + cells, address_of(block), moves)

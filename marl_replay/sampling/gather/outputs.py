@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from marl_replay.batch import FIELDS, BatchLayout
+from marl_replay.batch import BatchLayout
 from marl_replay.common import names_in_words
 from marl_replay.kernels import number_code
 from marl_replay.rings import Rings
@@ -24,6 +24,9 @@ class Request(NamedTuple):
     relabels: bool = False
     weighted: bool = False
     is_rollout: bool = False
+    source: int | None = None
+    """For a `Mix`: the sampler's position among its `sources`."""
+    sources: int = 1
 
 
 class Output(NamedTuple):
@@ -98,8 +101,17 @@ class BatchOutputs:
                 self.copies[member, number] = copy
                 self.targets[member, number] = target
 
+    def has_block_like(self, other: "BatchOutputs") -> bool:
+        """Whether both have the same arrays, with the same meanings, in the same places."""
+
+        def contents(outputs: BatchOutputs) -> list[object]:
+            parts = [(name, *part[:2], _form(part.spec)) for name, own in outputs.fields.items() for part in own]
+            return [outputs.layout.agents, outputs.outputs, parts]
+
+        return contents(self) == contents(other)
+
     def _add_output(self, field: str, positions: Sequence[int], dtype: Any, shape: tuple[int, ...] = ()) -> int:
-        has_agents = self.layout.agent_axis and not (self.layout.joint and FIELDS[field].of_team)
+        has_agents = self.layout.has_agent_axis(field)
         self.outputs.append(
             Output((len(positions),) * has_agents, self.layout.is_per_draw(field), np.dtype(dtype), shape)
         )
@@ -110,7 +122,10 @@ class BatchOutputs:
         joint = self.layout.joint
         scalars = {
             "index": (np.int64, request.has_steps),
+            "source": (np.int64, request.source is not None),
+            "lane": (np.int64, request.source is not None),
             "reward": (np.float32, request.has_steps),
+            "return_to_go": (np.float32, request.has_steps and self.options["return_to_go"]),
             "discount": (np.float32, request.has_steps),
             "terminated": (bool, request.has_steps),
             "truncated": (bool, request.has_steps),

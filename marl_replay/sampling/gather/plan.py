@@ -2,8 +2,8 @@
 
 import math
 import operator
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -19,6 +19,9 @@ from marl_replay.schema import HEADER, Tree
 _MOST_PREFETCHED = 768  # Bytes on either side of a row. Beyond, the processor sees the pattern by itself.
 _LINES_IN_FLIGHT = 128  # Per chunk. Of many more prefetches at once, the processor drops some.
 
+Block: TypeAlias = tuple[np.ndarray, Any, Any]
+"""A batch's memory while it is filled: its bytes, its arrays, and the pinned tensor behind them or None."""
+
 
 class GatherPlan:
     """Everything that can be worked out before the picks are known. A batch is then one block and one run of copies.
@@ -30,6 +33,7 @@ class GatherPlan:
     def __init__(self, outputs: BatchOutputs, shape: tuple[int, ...], device: Device | None) -> None:
         self.outputs = outputs
         self.shape = shape
+        self.time = math.prod(shape[1:])
         self._device = device
         self._rings = outputs.rings
         shapes = [out.agents + shape[: 1 if out.per_draw else 2] + out.shape for out in outputs.outputs]
@@ -51,7 +55,7 @@ class GatherPlan:
         self._arrays = self._plan_arrays(owners, plain)
         self._compressed = [leaf for leaf in outputs.indirect if leaf.tables[0].compressed]
         large = [leaf for leaf in outputs.indirect if not leaf.tables[0].compressed]
-        self._large = LargeCopies(*owners, jobs=self._large_jobs(large)) if large else None
+        self._large = LargeCopies(*owners, jobs=self._large_jobs(large), cells=math.prod(shape)) if large else None
 
     def _plan_arrays(self, owners: tuple[np.ndarray, ...], plain: dict[str, int]) -> kernel.PlanArrays:
         outputs = self.outputs
@@ -79,6 +83,10 @@ class GatherPlan:
             mask_parts=np.array(list(map(tuple, outputs.mask_parts)), kernel.MASK_PART),
             offsets=kernel.Offsets(**{name: offsets[name] for name in kernel.Offsets.__annotations__}),
             agents=np.array(outputs.agents[: len(outputs.positions)], np.int64),
+            draws=math.prod(self.shape[:1]),
+            time=self.time,
+            source=outputs.request.source or 0,
+            sources=outputs.request.sources,
             joint=layout.joint,
             has_steps=layout.has_steps,
             is_rollout=layout.is_rollout,
@@ -97,29 +105,36 @@ class GatherPlan:
         jobs = np.full(len(twins), -1, LARGE_COPY)
         for job, pair in zip(jobs, twins.values(), strict=True):
             places = self.outputs.outputs[pair[0].places]
-            job["cells"] = math.prod(places.agents + self.shape)
+            job["agents"] = math.prod(places.agents)
             job["frames"] = math.prod(places.shape)
             job["nbytes"] = pair[0].tables[0].dtype.itemsize
             job["addresses"][: len(pair)] = [self._block.offsets[leaf.places] for leaf in pair]
             job["target"][: len(pair)] = [self._block.offsets[leaf.values] for leaf in pair]
         return jobs
 
-    def gather(
-        self, picks: Picks, cells: Picks, goals: np.ndarray, finish: Callable[[dict[str, np.ndarray]], None] | None
-    ) -> FieldValues:
-        """Hold the store's lock. `finish` may change the fields that are one array, before they go to the device."""
+    def new_block(self) -> Block:
         device = self._device
         staged = None if device is None or device.on_host else device.new_block(self._block.nbytes)
-        block = np.empty(self._block.nbytes, np.uint8) if staged is None else staged.numpy()
-        arrays: Any = self._block.cut(block)
-        kernel.gather.run(self._rings.arrays, self._arrays, picks, cells, goals, block, arrays)
+        memory = np.empty(self._block.nbytes, np.uint8) if staged is None else staged.numpy()
+        return memory, self._block.cut(memory), staged
+
+    def fill(self, block: Block, picks: Picks, cells: Picks, goals: np.ndarray, first_draw: int = 0) -> None:
+        """Copy the draws from `first_draw` on. With compressed values, they must be all. Hold the store's lock."""
+        memory, arrays, _ = block
+        kernel.gather.run(self._rings.arrays, self._arrays, picks, cells, goals, first_draw, memory, arrays)
         if self._large is not None:
-            copy_large.run(self._large, block, arrays)
+            copy_large.run(self._large, first_draw * self.time, cells.shape[1], memory, arrays)
         for leaf in self._compressed:
             self._expand(leaf, arrays[leaf.places], arrays[leaf.values])
-        if finish is not None:
-            finish(dict(zip(self._plain_names, self._plain_arrays(arrays))))  # noqa: B905
 
+    def plain_fields(self, block: Block) -> dict[str, np.ndarray]:
+        """The fields that are one array. They may be changed until `values` is called."""
+        return dict(zip(self._plain_names, self._plain_arrays(block[1])))  # noqa: B905
+
+    def values(self, block: Block) -> FieldValues:
+        """A filled block, on the device."""
+        _, arrays, staged = block
+        device = self._device
         if device is not None:
             arrays = list(arrays)
             sent = None if staged is None else device.send_block(staged, self._block)

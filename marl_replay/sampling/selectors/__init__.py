@@ -3,7 +3,7 @@
 from marl_replay.sampling.selectors.each_pool import EachPool
 from marl_replay.sampling.selectors.priority import Prioritized, Priority, importance_weights
 from marl_replay.sampling.selectors.recent import Recent
-from marl_replay.sampling.selectors.selection import NO_PRIORITIES, Selection, checked_update
+from marl_replay.sampling.selectors.selection import FOREIGN_INDEX, NO_PRIORITIES, Selection, checked_update
 from marl_replay.sampling.selectors.selector import Selector
 from marl_replay.sampling.selectors.shuffled import Shuffled
 from marl_replay.sampling.selectors.steps import Steps
@@ -12,6 +12,7 @@ from marl_replay.sampling.selectors.sum_tree import MOST as MOST_PRIORITY
 from marl_replay.sampling.selectors.uniform import Uniform
 
 __all__ = [
+    "FOREIGN_INDEX",
     "MOST_PRIORITY",
     "NO_PRIORITIES",
     "EachPool",

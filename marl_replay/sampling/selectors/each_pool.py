@@ -9,11 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from marl_replay.batch import Batch
 from marl_replay.sampling.drawable import DrawableSteps
 from marl_replay.sampling.indices import as_index, not_drawable
 from marl_replay.sampling.randomness import RandomStream
-from marl_replay.sampling.selectors.selection import BAD_ERRORS, FOREIGN_INDEX, Fetch, Selection
+from marl_replay.sampling.selectors.selection import Fetch, Fetched, Selection
 from marl_replay.sampling.selectors.selector import Selector
 from marl_replay.sampling.selectors.steps import Steps
 from marl_replay.schema import to_numpy
@@ -27,6 +26,7 @@ class EachPool(Selection):
     def __init__(self, drawable: DrawableSteps, random: RandomStream, selector: Selector) -> None:
         super().__init__(drawable, random)
         self.selectors: list[Any] = [copy.deepcopy(selector) for _ in range(drawable.pools)]
+        self.learns = hasattr(selector, "update")
         self._name = type(selector).__name__
         self._returned = f"What {self._name}.select returned"
         # Selectors run outside the store's lock, so they see a twin that no other thread refreshes.
@@ -40,7 +40,7 @@ class EachPool(Selection):
         lock = self._locks.get(process) or self._locks.setdefault(process, threading.RLock())
         return _without_waiting(lock) if self.drawable.rings.backend.is_locked_here() else lock
 
-    def draw(self, batch_size: int, fetch: Fetch) -> Batch:
+    def draw(self, batch_size: int, fetch: Fetch[Fetched]) -> Fetched:
         store_lock = self.drawable.rings.lock
         index = np.empty((self.drawable.pools, batch_size), np.int64)
         weights: dict[int, np.ndarray] = {}
@@ -95,15 +95,12 @@ class EachPool(Selection):
             raise not_drawable(self._returned, index[is_new], picks[is_new], self._shown.arrays.stride)
 
     def update(self, index: np.ndarray, errors: np.ndarray) -> None:
-        if not hasattr(self.selectors[0], "update"):
+        if not self.learns:
             raise ValueError(
                 f"update_priorities needs a selector with update(index, errors), but {self._name} has none."
             )
+        self.check_update(index, errors)
         pools = self.drawable.pool_of(index)
-        if (pools < 0).any():
-            raise ValueError(FOREIGN_INDEX)
-        if not np.isfinite(errors).all():
-            raise ValueError(BAD_ERRORS)
         with self.lock:
             for pool in np.unique(pools).tolist():
                 self.selectors[pool].update(index[pools == pool], errors[pools == pool])

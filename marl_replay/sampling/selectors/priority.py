@@ -6,14 +6,13 @@ from typing import Annotated, Any
 
 import numpy as np
 
-from marl_replay.batch import Batch
 from marl_replay.common import number_between
 from marl_replay.kernels import ArrayOf, kernel
 from marl_replay.sampling.drawable import DrawableSteps, ranges
 from marl_replay.sampling.picks import PICK
 from marl_replay.sampling.randomness import RandomStream
 from marl_replay.sampling.selectors import sum_tree
-from marl_replay.sampling.selectors.selection import BAD_ERRORS, FOREIGN_INDEX, Fetch, Selection
+from marl_replay.sampling.selectors.selection import BAD_ERRORS, FOREIGN_INDEX, Fetch, Fetched, Selection
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +32,8 @@ class Priority:
 
 
 class Prioritized(Selection):
+    learns = True
+
     def __init__(self, drawable: DrawableSteps, random: RandomStream, options: Priority) -> None:
         super().__init__(drawable, random)
         self.options = options
@@ -57,7 +58,7 @@ class Prioritized(Selection):
             self._catch_up()
             return self._trees.nodes[:, -8:].sum(1)
 
-    def draw(self, batch_size: int, fetch: Fetch) -> Batch:
+    def draw(self, batch_size: int, fetch: Fetch[Fetched]) -> Fetched:
         drawable = self.drawable
         picks = np.empty((drawable.pools, batch_size), PICK)
         priorities = np.empty(picks.shape)
@@ -79,7 +80,6 @@ class Prioritized(Selection):
             raise ValueError(FOREIGN_INDEX if fault == sum_tree.FOREIGN else BAD_ERRORS)
 
     def check_errors(self, errors: np.ndarray) -> None:
-        """Refuse the errors that `update` would."""
         largest = np.abs(errors).max(initial=0)
         with np.errstate(over="ignore"):
             if not (np.isfinite(largest) and (largest + self.options.epsilon) ** self.options.alpha <= sum_tree.MOST):

@@ -3,17 +3,17 @@
 import abc
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from marl_replay.batch import Batch
 from marl_replay.sampling.drawable import DrawableSteps
 from marl_replay.sampling.picks import Picks
 from marl_replay.sampling.randomness import RandomStream
 from marl_replay.schema import to_numpy
 
-Fetch: TypeAlias = Callable[[Picks, np.ndarray | None], Batch]
+Fetched = TypeVar("Fetched")
+Fetch: TypeAlias = Callable[[Picks, np.ndarray | None], Fetched]
 """Gathers picks, and gives them these weights, `[pools, n]`, if any."""
 
 NO_PRIORITIES = "This sampler has no priorities: build it with priority=mr.Priority()."
@@ -27,6 +27,9 @@ BAD_ERRORS = "errors holds a NaN, or an infinite or overflowing value. No priori
 class Selection(abc.ABC):
     """Chooses steps for all pools of one sampler. Any thread may call it, and it takes the locks that it needs."""
 
+    learns = False
+    """Whether it has a use for `update`."""
+
     def __init__(self, drawable: DrawableSteps, random: RandomStream) -> None:
         self.drawable = drawable
         self.random = random
@@ -36,8 +39,15 @@ class Selection(abc.ABC):
         """While it is held, no draw or update runs. Take it before the store's lock, never after."""
         return self.drawable.rings.lock
 
+    def has_steps(self) -> bool:
+        """Whether every pool has a drawable step just now."""
+        drawable = self.drawable
+        with drawable.rings.lock:
+            drawable.refresh()
+            return drawable.least > 0
+
     @abc.abstractmethod
-    def draw(self, batch_size: int, fetch: Fetch) -> Batch:
+    def draw(self, batch_size: int, fetch: Fetch[Fetched]) -> Fetched:
         """Pick `batch_size` steps in each pool, and `fetch` them under the store's lock, with `drawable` fresh.
 
         Raises:
@@ -47,6 +57,16 @@ class Selection(abc.ABC):
     def update(self, index: np.ndarray, errors: np.ndarray) -> None:
         """Learn from the errors of some steps, as `checked_update` gives them."""
         raise ValueError(NO_PRIORITIES)
+
+    def check_update(self, index: np.ndarray, errors: np.ndarray) -> None:
+        """Refuse what `update` would, and change nothing."""
+        if (self.drawable.pool_of(index) < 0).any():
+            raise ValueError(FOREIGN_INDEX)
+        self.check_errors(errors)
+
+    def check_errors(self, errors: np.ndarray) -> None:
+        if not np.isfinite(errors).all():
+            raise ValueError(BAD_ERRORS)
 
     def state(self) -> dict[str, Any]:
         """Its entries in the sampler's `state_dict`."""

@@ -2,16 +2,15 @@
 
 import numpy as np
 
-from marl_replay.batch import Batch
 from marl_replay.kernels import kernel, prefetch, unsigned
 from marl_replay.sampling.picks import PICK, Picks
 from marl_replay.sampling.randomness import RandomState, advance
-from marl_replay.sampling.selectors.selection import Fetch, Selection
+from marl_replay.sampling.selectors.selection import Fetch, Fetched, Selection
 from marl_replay.sampling.spans import DrawableArrays, bit_address, bit_of, count_of_step, find_total, set_pick
 
 
 class Uniform(Selection):
-    def draw(self, batch_size: int, fetch: Fetch) -> Batch:
+    def draw(self, batch_size: int, fetch: Fetch[Fetched]) -> Fetched:
         drawable = self.drawable
         picks = np.empty((drawable.pools, batch_size), PICK)
         with drawable.rings.lock:
