@@ -42,6 +42,7 @@ from marl_replay.schema.tables import (
     partition,
 )
 from marl_replay.schema.trees import Tree, leaves_of, map_tree, to_numpy
+from marl_replay.schema.vmas import NO_VMAS_STATE, simulator_of
 
 __all__ = [
     "ACTED_BEFORE",
@@ -53,6 +54,7 @@ __all__ = [
     "MASK",
     "MAX_AGE",
     "MOST_NESTING",
+    "NO_VMAS_STATE",
     "OBSERVED",
     "ONLY_AGENT",
     "SHARED",
@@ -90,6 +92,7 @@ __all__ = [
     "refusal",
     "ring_size_for",
     "scalar",
+    "simulator_of",
     "split_mask",
     "standard_space",
     "store_arguments",

@@ -13,6 +13,7 @@ from marl_replay.common import names_in_words
 from marl_replay.schema.declared import standard_spaces
 from marl_replay.schema.spaces import Agent, array_space
 from marl_replay.schema.trees import to_numpy
+from marl_replay.schema.vmas import NO_VMAS_STATE, is_vmas, simulator_of, vmas_spaces
 
 ONLY_AGENT = "agent_0"
 
@@ -26,6 +27,8 @@ class Kind(enum.Enum):
     # A Gymnasium environment, or a vector of them, whose Tuple spaces have a part for each of the named agents.
     TUPLE = enum.auto()
     TUPLE_VECTOR = enum.auto()
+    VMAS = enum.auto()
+    VMAS_VECTOR = enum.auto()  # In its `gymnasium_vec` wrapper.
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,8 @@ def kind_of(env: Any) -> Kind:
         return Kind.PARALLEL
     if isinstance(env, pettingzoo.AECEnv):
         return Kind.AEC
+    if is_vmas(env):
+        return Kind.VMAS_VECTOR if isinstance(env, gymnasium.Env) else Kind.VMAS
     if isinstance(env, gymnasium.Env):
         return Kind.SINGLE
     if isinstance(env, gymnasium.vector.VectorEnv):
@@ -60,7 +65,7 @@ def kind_of(env: Any) -> Kind:
             'Record the vector environment made with base_class="gymnasium", and put SuperSuit\'s '
             "SB3VecEnvWrapper around the recorder."
         )
-    raise TypeError(f"A PettingZoo or Gymnasium environment is needed, but this is a {type(env).__name__}.")
+    raise TypeError(f"A PettingZoo, Gymnasium or VMAS environment is needed, but this is a {type(env).__name__}.")
 
 
 def checked_names(agents: Iterable[Agent] | None) -> list[Agent] | None:
@@ -79,10 +84,13 @@ def describe(env: Any, agents: Iterable[Agent] | None) -> Description:
         possible = getattr(env, "possible_agents", None)
         if names is None and possible is None:
             raise ValueError("This environment has no possible_agents: name the agents to record with agents=[...].")
-        if names and possible is not None and (unknown := set(names) - set(possible)):
-            raise ValueError(f"agents names {names_in_words(unknown)}; possible are {names_in_words(possible)}.")
-        names = names or list(possible or ())
+        names = _among(names, possible)
         return _description(kind, names, map(env.observation_space, names), map(env.action_space, names), 1)
+    if kind in (Kind.VMAS, Kind.VMAS_VECTOR):
+        observations, actions = vmas_spaces(env)
+        names = _among(names, list(actions))
+        copies = simulator_of(env).num_envs
+        return _description(kind, names, map(observations.get, names), map(actions.get, names), copies)
     if kind is Kind.SUPERSUIT_VECTOR:
         names = _agents_of_one_copy(env, names)
     names = names or [ONLY_AGENT]
@@ -99,6 +107,13 @@ def describe(env: Any, agents: Iterable[Agent] | None) -> Description:
         )
     kind = Kind.TUPLE if kind is Kind.SINGLE else Kind.TUPLE_VECTOR
     return _description(kind, names, observation.spaces, action.spaces, copies)
+
+
+def _among(names: list[Agent] | None, possible: list[Agent] | None) -> list[Agent]:
+    """The agents to record."""
+    if names and possible is not None and (unknown := set(names) - set(possible)):
+        raise ValueError(f"agents names {names_in_words(unknown)}; possible are {names_in_words(possible)}.")
+    return names or list(possible or ())
 
 
 def has_parts_for_agents(observation_space: Any, action_space: Any) -> bool:
@@ -156,6 +171,8 @@ def _state_space(env: Any, kind: Kind) -> spaces.Space:
             "state() can be read. Record each parallel environment into a lane of one store: "
             "mr.record(env, store=store, lane=i, state=True)."
         )
+    if kind in (Kind.VMAS, Kind.VMAS_VECTOR):
+        raise ValueError(NO_VMAS_STATE)
     if (space := getattr(env, "state_space", None)) is not None:
         return space
     try:

@@ -1,107 +1,275 @@
-"""Checks a call's arrays `[lanes, agents, ...]`, and copies them into one pending write per lane."""
+"""Checks a call's arrays, `[lanes, agents, ...]` or by agent `[lanes, ...]`, and copies them into pending writes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
-from marl_replay.rings import PendingWrites
-from marl_replay.schema import LABELS, MASK, Tree, convert, refusal, scalar
+from marl_replay.common import names_in_words
+from marl_replay.rings import Rings
+from marl_replay.schema import (
+    LABELS,
+    MASK,
+    Agent,
+    DoesNotFit,
+    Schema,
+    SpaceSpec,
+    Tree,
+    convert,
+    refusal,
+    scalar,
+    to_numpy,
+)
 from marl_replay.store.from_dicts import stage_state
 
 _NEEDS_NO_CHECK = {"d": "dfl", "?": "?"}
 """For the dtype of rewards and that of flags, the dtypes that it can always hold."""
+_EVERYONE = "__all__"
 
 
-def stage_lanes(pending: PendingWrites, operation: int, lanes: Any, present: Any, masks: Tree, state: Tree) -> int:
-    """Stage what `begin_batch` and `add_batch` both may be given. Returns the number of writes."""
-    schema = pending.schema
-    lanes = np.arange(schema.lanes) if lanes is None else _checked_lanes(lanes, schema.lanes)
-    writes = len(lanes)
-    pending.start(operation, lanes, writes)
-    if present is None:
-        pending.arrays.given[:writes] = True
-    else:
-        _stage_scalars(pending, "given", present, writes)
-    if schema.info_masks:
-        _stage_masks(pending, masks, writes)
-    elif masks is not None:
-        raise refusal("action_masks were given, but the store's first begin had none")
-    stage_state(pending, state, writes)
-    return writes
+def masks_like_batch(schema: Schema, masks: Tree) -> dict[Agent, Any]:
+    """The `info_masks` for a store whose first call is `begin_batch` with these."""
+    actions = schema.action_spaces[schema.agents[0]]
+    if _names_agents(schema, masks) and not (len(schema.groups) == 1 and _has_keys_of(actions, masks)):
+        return schema.masks_like(masks, lead=1)
+    groups = schema.group_names
+    per_group = masks if len(groups) > 1 and isinstance(masks, list) else [masks]
+    return schema.masks_like({name: own for names, own in zip(groups, per_group, strict=False) for name in names}, 2)
 
 
-def stage_steps(pending: PendingWrites, writes: int, arrays: Sequence[Tree], extras: Tree) -> None:
-    """`arrays` are the first five arguments of `add_batch`."""
-    actions, observations, rewards, terminations, truncations = arrays
-    stage_field(pending, "action", actions, writes)
-    stage_field(pending, "obs", observations, writes)
-    _stage_scalars(pending, "reward", rewards, writes)
-    _stage_scalars(pending, "terminated", terminations, writes)
-    _stage_scalars(pending, "truncated", truncations, writes)
-    if pending.schema.extras:
-        stage_field(pending, "extras", extras, writes)
-    elif extras:
-        raise refusal("extras were given, but the store declares none")
+class BatchCall:
+    """One call for many lanes. Hold `lock_for_writing()` from here until `commit`."""
+
+    def __init__(self, rings: Rings, operation: int, lanes: Any = None, present: Any = None) -> None:
+        self._rings = rings
+        self._pending = pending = rings.pending
+        self._schema = schema = rings.schema
+        self._chosen: np.ndarray | None = None
+        """A mask over all lanes, if the call has one. An array with a row for every lane is cut down by it."""
+        self._lanes = np.arange(schema.lanes) if lanes is None else self._checked_lanes(lanes)
+        self._writes = writes = len(self._lanes)
+        pending.start(operation, self._lanes, writes)
+        self._is_present_given = present is not None
+        self._has_absent = present is not None
+        if present is None:
+            pending.arrays.given[:writes] = True
+        else:
+            self._stage_scalars("given", present)
+
+    def _checked_lanes(self, given: Any) -> np.ndarray:
+        lanes = self._schema.lanes
+        array = to_numpy(given)
+        if array.dtype == bool and array.shape == (lanes,):
+            self._chosen = None if array.all() else array
+            return np.flatnonzero(array)
+        listed = array.tolist() if array.ndim == 1 and (array.dtype.kind in "iu" or not array.size) else [-1]
+        if listed and (min(listed) < 0 or max(listed) >= lanes or len(set(listed)) < len(listed)):
+            wanted = f"different numbers from 0 to {lanes - 1}, or a bool mask of shape ({lanes},)"
+            raise refusal(f"lanes must be {wanted}, but is {array}")
+        return array
+
+    def observe(self, observations: Tree, masks: Tree = None, state: Tree = None) -> None:
+        if self._schema.info_masks:
+            self._stage_masks(masks)
+        elif masks is not None:
+            raise refusal("action_masks were given, but the store's first begin had none")
+        stage_state(self._pending, self._cut(self._schema.specs["state"][0], state), self._writes)
+        for agent in self._stage_field("obs", observations):
+            given = self._pending.arrays.given[: self._writes, agent]
+            if self._is_present_given and given.any():
+                raise refusal(f"observation of {self._schema.agents[agent]!r} is missing, though the agent is present")
+            given[:] = False
+            self._has_absent = True
+
+    def act(self, actions: Tree, rewards: Any, terminations: Any, truncations: Any, extras: Tree = None) -> None:
+        """After `observe`."""
+        self._require("action", self._stage_field("action", actions))
+        self._require("reward", self._stage_scalars("reward", rewards))
+        self._stage_scalars("terminated", terminations)
+        self._stage_scalars("truncated", truncations)
+        if self._schema.extras:
+            self._require("extras", self._stage_field("extras", self._extras_by_agent(extras)))
+        elif extras:
+            raise refusal("extras were given, but the store declares none")
+        if self._has_absent and not self._schema.turn_based:
+            self._stage_unseen_deaths()
+
+    def commit(self) -> None:
+        self._rings.commit(self._writes)
+
+    def _require(self, label: str, left_out: Sequence[int]) -> None:
+        """A dict by agent may leave out only those who take no step."""
+        for agent in left_out:
+            acts = self._rings.cursors["alive"][self._lanes, agent] != 0
+            if self._schema.turn_based:
+                acts &= self._pending.arrays.given[: self._writes, agent]
+            if acts.any():
+                raise refusal(f"{label} of {self._schema.agents[agent]!r} is missing, though the agent is alive")
+
+    def _stage_unseen_deaths(self) -> None:
+        """Give zeros to the living agents that terminate without being present."""
+        pending = self._pending
+        given = pending.arrays.given[: self._writes]
+        dies = (self._rings.cursors["alive"][self._lanes] != 0) & pending.arrays.terminated[: self._writes] & ~given
+        for agent in np.flatnonzero(dies.any(0)).tolist():
+            for kind in ("obs", "mask"):
+                spec = self._schema.specs[kind][agent]
+                for target, blank in zip(pending.targets[kind][agent], spec.blank() if spec else (), strict=True):
+                    target[: self._writes][dies[:, agent]] = blank
+        given |= dies
+
+    # Fields with spaces
+
+    def _stage_field(self, kind: str, values: Tree) -> Sequence[int]:
+        """Returns the agents that a dict by agent leaves out."""
+        schema = self._schema
+        if self._is_by_agent(kind, values):
+            return self._stage_by_agent(kind, values)
+        for number, value in enumerate(self._per_group(kind, values)):
+            names = schema.group_names[number]
+            spec = schema.specs[kind][schema.groups[number][0]]
+            arrays = convert(spec, self._cut(spec, value), LABELS[kind], names, (self._writes, len(names)))
+            for target, array in zip(self._pending.group_targets[kind][number], arrays, strict=True):
+                target[: self._writes] = array
+        return ()
+
+    def _is_by_agent(self, kind: str, values: Tree) -> bool:
+        """A Dict space may have the agents' names as its keys. Values that fit it as `[N, A, ...]` are its own."""
+        schema = self._schema
+        if not _names_agents(schema, values):
+            return False
+        spec = schema.specs[kind][0]
+        if len(schema.groups) > 1 or not _has_keys_of(spec and spec.space, values):
+            return True
+        try:
+            spec.convert(self._cut(spec, values), (self._writes, len(schema.agents)))
+        except DoesNotFit:
+            return values.keys() <= schema.numbers.keys()
+        return False
+
+    def _stage_by_agent(self, kind: str, values: Mapping[Agent, Tree]) -> list[int]:
+        self._refuse_strangers(LABELS[kind], values)
+        left_out = []
+        for agent, name in enumerate(self._schema.agents):
+            spec = self._schema.specs[kind][agent]
+            if spec is None:
+                continue
+            if values.get(name) is None:
+                left_out.append(agent)
+                arrays = spec.blank()
+            else:
+                arrays = convert(spec, self._cut(spec, values[name]), LABELS[kind], (name,), (self._writes,))
+            for target, array in zip(self._pending.targets[kind][agent], arrays, strict=True):
+                target[: self._writes] = array
+        return left_out
+
+    def _refuse_strangers(self, label: str, values: Mapping[Any, Any]) -> None:
+        if not values.keys() <= self._schema.numbers.keys():
+            strangers = names_in_words(key for key in values if key not in self._schema.numbers)
+            raise refusal(f"{label} is given for {strangers}, but the agents are {names_in_words(self._schema.agents)}")
+
+    def _extras_by_agent(self, extras: Tree) -> Tree:
+        """`{name: {agent: array}}` as `{agent: {name: array}}`. Any other form stays as it is."""
+        schema = self._schema
+        if not (isinstance(extras, Mapping) and extras.keys() == schema.extras.keys()):
+            return extras
+        for name, values in extras.items():
+            if not _names_agents(schema, values) or _has_keys_of(schema.extras[name], values):
+                return extras
+        agents = dict.fromkeys(agent for values in extras.values() for agent in values)
+        return {agent: {name: own[agent] for name, own in extras.items() if agent in own} for agent in agents}
+
+    def _per_group(self, kind: str, values: Tree) -> Sequence[Tree]:
+        groups = self._schema.groups
+        if len(groups) == 1:
+            return (values,)
+        if not isinstance(values, list) or len(values) != len(groups):
+            raise refusal(
+                f"{LABELS[kind]} must be a dict by agent, or a list with an entry for each of the store's groups"
+            )
+        return values
+
+    def _stage_masks(self, values: Tree) -> None:
+        schema = self._schema
+        if self._is_by_agent("mask", values):
+            self._stage_by_agent("mask", values)
+            return
+        per_group = [None] * len(schema.groups) if values is None else self._per_group("mask", values)
+        for group, masks in zip(schema.groups, per_group, strict=True):
+            converted: dict[object, list[np.ndarray]] = {}
+            for position, agent in enumerate(group):
+                spec = schema.specs["mask"][agent]
+                if spec and spec.meaning not in converted:
+                    lead = (self._writes, len(group))
+                    converted[spec.meaning] = convert(spec, self._cut(spec, masks), MASK, (schema.agents[agent],), lead)
+                for leaf, target in enumerate(self._pending.targets["mask"][agent]):
+                    target[: self._writes] = converted[spec.meaning][leaf][:, position]
+
+    def _cut(self, spec: SpaceSpec | None, value: Tree) -> Tree:
+        """The rows of the chosen lanes. What does not fit stays as it is, for the check that follows."""
+        if self._chosen is None or spec is None:
+            return value
+        try:
+            return spec.build(map(self._cut_array, spec.split(value)))
+        except DoesNotFit:
+            return value
+
+    def _cut_array(self, value: Any) -> Any:
+        if self._chosen is None:
+            return value
+        try:
+            return to_numpy(value)[self._chosen] if len(value) == len(self._chosen) else value
+        except (ValueError, TypeError, IndexError):
+            return value
+
+    # Rewards and flags
+
+    def _stage_scalars(self, name: str, values: Any) -> Sequence[int]:
+        """From `[N, A]`, the team's `[N]`, or a dict by agent of `[N]`. Returns the agents that a dict leaves out."""
+        agents = self._schema.agents
+        target = getattr(self._pending.arrays, name)[: self._writes]
+        if type(values) is np.ndarray or not isinstance(values, Mapping):
+            values = self._cut_array(values)
+            if _shape_of(values) in ((self._writes,), (self._writes, 1)):
+                target[:] = self._checked_scalars(name, values, agents, target[:, 0])[:, None]
+            else:
+                target[:] = self._checked_scalars(name, values, agents, target)
+            return ()
+        is_team_flag = name in ("terminated", "truncated") and _EVERYONE in values and _EVERYONE not in agents
+        own = {key: value for key, value in values.items() if key != _EVERYONE} if is_team_flag else values
+        self._refuse_strangers(name, own)
+        for agent, column in zip(agents, target.T, strict=True):
+            column[:] = (
+                self._checked_scalars(name, self._cut_array(own[agent]), (agent,), column) if agent in own else 0
+            )
+        if is_team_flag:
+            target |= self._checked_scalars(name, self._cut_array(values[_EVERYONE]), (_EVERYONE,), target[:, 0])[
+                :, None
+            ]
+        return [number for number, agent in enumerate(agents) if agent not in own]
+
+    @staticmethod
+    def _checked_scalars(name: str, values: Any, who: tuple[Agent, ...], target: np.ndarray) -> np.ndarray:
+        is_plain = type(values) is np.ndarray and values.shape == target.shape
+        if is_plain and values.dtype.char in _NEEDS_NO_CHECK[target.dtype.char]:
+            return values
+        return scalar(float if name == "reward" else bool, values, name, who, target.shape)
 
 
-def stage_unseen_deaths(pending: PendingWrites, writes: int, alive: np.ndarray) -> None:
-    """Give zeros to the living agents that terminate without being `present`. `alive` is `[lanes, agents]`."""
-    arrays = pending.arrays
-    dies = (alive[arrays.lane[:writes]] != 0) & arrays.terminated[:writes] & ~arrays.given[:writes]
-    for agent in np.flatnonzero(dies.any(0)).tolist():
-        for kind in ("obs", "mask"):
-            spec = pending.schema.specs[kind][agent]
-            for target, blank in zip(pending.targets[kind][agent], spec.blank() if spec else (), strict=True):
-                target[:writes][dies[:, agent]] = blank
-    arrays.given[:writes] |= dies
+def _shape_of(values: Any) -> tuple[int, ...] | None:
+    try:
+        return tuple(values.shape if hasattr(values, "shape") else to_numpy(values).shape)
+    except (ValueError, TypeError):
+        return None
 
 
-def stage_field(pending: PendingWrites, kind: str, values: Tree, writes: int) -> None:
-    """`values` is one tree, or a list of one per group if the store has several."""
-    schema = pending.schema
-    for number, value in enumerate(_per_group(pending, kind, values)):
-        names = schema.group_names[number]
-        arrays = convert(schema.specs[kind][schema.groups[number][0]], value, LABELS[kind], names, (writes, len(names)))
-        for target, array in zip(pending.group_targets[kind][number], arrays, strict=True):
-            target[:writes] = array
+def _names_agents(schema: Schema, values: Tree) -> bool:
+    """An empty dict is one by agent too."""
+    is_dict = type(values) is not np.ndarray and isinstance(values, Mapping)
+    return is_dict and not (values and schema.numbers.keys().isdisjoint(values))
 
 
-def _checked_lanes(given: Any, lanes: int) -> np.ndarray:
-    array = np.asarray(given)
-    listed = array.tolist() if array.ndim == 1 and (array.dtype.kind in "iu" or not array.size) else [-1]
-    if listed and (min(listed) < 0 or max(listed) >= lanes or len(set(listed)) < len(listed)):
-        raise refusal(f"lanes must be different numbers from 0 to {lanes - 1}, but is {array}")
-    return array
-
-
-def _per_group(pending: PendingWrites, kind: str, values: Tree) -> Sequence[Tree]:
-    groups = pending.schema.groups
-    if len(groups) == 1:
-        return (values,)
-    if not isinstance(values, list) or len(values) != len(groups):
-        raise refusal(f"{LABELS[kind]} must be a list with an entry for each of the store's groups")
-    return values
-
-
-def _stage_masks(pending: PendingWrites, values: Tree, writes: int) -> None:
-    schema = pending.schema
-    per_group = [None] * len(schema.groups) if values is None else _per_group(pending, "mask", values)
-    for group, masks in zip(schema.groups, per_group, strict=True):
-        converted: dict[object, list[np.ndarray]] = {}
-        for position, agent in enumerate(group):
-            spec = schema.specs["mask"][agent]
-            if spec and spec.meaning not in converted:
-                converted[spec.meaning] = convert(spec, masks, MASK, (schema.agents[agent],), (writes, len(group)))
-            for leaf, target in enumerate(pending.targets["mask"][agent]):
-                target[:writes] = converted[spec.meaning][leaf][:, position]
-
-
-def _stage_scalars(pending: PendingWrites, name: str, values: Any, writes: int) -> None:
-    """Rewards or flags, `[writes, agents]`."""
-    target = getattr(pending.arrays, name)
-    shape = (writes, target.shape[1])
-    is_plain = type(values) is np.ndarray and values.shape == shape
-    if not (is_plain and values.dtype.char in _NEEDS_NO_CHECK[target.dtype.char]):
-        values = scalar(float if name == "reward" else bool, values, name, pending.schema.agents, shape)
-    target[:writes] = values
+def _has_keys_of(space: spaces.Space | None, values: Mapping[Any, Any]) -> bool:
+    """Whether the space is a Dict with just these keys."""
+    return isinstance(space, spaces.Dict) and values.keys() == space.keys()

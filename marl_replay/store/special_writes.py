@@ -7,7 +7,7 @@ import numpy as np
 
 from marl_replay.rings import ADD, AMEND, BEGIN, CHAIN, END, rewrite, rows_between
 from marl_replay.schema import Agent, Tree, refusal
-from marl_replay.store.from_batches import stage_field, stage_lanes, stage_steps
+from marl_replay.store.from_batches import BatchCall
 from marl_replay.store.from_dicts import Step, stage_observations, stage_step
 from marl_replay.store.store import Store
 
@@ -60,11 +60,11 @@ def add_chained(
     """
     rings = store.rings
     terminations = np.full((1, len(reward)), ends)
-    arrays = (action[None], observation[None], reward[None], terminations, np.zeros_like(terminations))
     with rings.lock_for_writing():
-        writes = stage_lanes(rings.pending, CHAIN, lanes=None, present=None, masks=None, state=None)
-        stage_steps(rings.pending, writes, arrays, extras)
-        rings.commit(writes)
+        call = BatchCall(rings, CHAIN)
+        call.observe(observation[None])
+        call.act(action[None], reward[None], terminations, np.zeros_like(terminations), extras)
+        call.commit()
 
 
 def add_episodes(store: Store, lanes: np.ndarray, observations: Sequence[Tree], actions: Sequence[Tree]) -> None:
@@ -75,9 +75,8 @@ def add_episodes(store: Store, lanes: np.ndarray, observations: Sequence[Tree], 
     rings = store.rings
     no = np.zeros((len(lanes), len(store.agents)), bool)
     for t, observation in enumerate(observations):
-        writes = stage_lanes(rings.pending, ADD if t else BEGIN, lanes, present=None, masks=None, state=None)
+        call = BatchCall(rings, ADD if t else BEGIN, lanes)
+        call.observe(observation)
         if t:
-            stage_steps(rings.pending, writes, (actions[t - 1], observation, no, no, no | (t == len(actions))), None)
-        else:
-            stage_field(rings.pending, "obs", observation, writes)
-        rings.commit(writes)
+            call.act(actions[t - 1], no, no, no | (t == len(actions)))
+        call.commit()

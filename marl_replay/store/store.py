@@ -25,7 +25,7 @@ from marl_replay.rings import (
 from marl_replay.schema import Agent, Tree, make_schema, store_arguments
 from marl_replay.store import bulk
 from marl_replay.store.episodes import Episode, whole_episodes
-from marl_replay.store.from_batches import stage_field, stage_lanes, stage_steps, stage_unseen_deaths
+from marl_replay.store.from_batches import BatchCall, masks_like_batch
 from marl_replay.store.from_dicts import (
     AgentDict,
     Step,
@@ -336,13 +336,10 @@ class Store(Views):
         rings = self.rings
         with rings.lock_for_writing():
             if not rings.backend.refusal and not rings.started:
-                groups = rings.schema.group_names
-                per_group = action_masks if len(groups) > 1 and isinstance(action_masks, list) else [action_masks]
-                masks = {agent: own for names, own in zip(groups, per_group, strict=False) for agent in names}
-                rings.adopt_masks(rings.schema.masks_like(masks, lead=2))
-            writes = stage_lanes(rings.pending, BEGIN, lanes, present, action_masks, state)
-            stage_field(rings.pending, "obs", observations, writes)
-            rings.commit(writes)
+                rings.adopt_masks(masks_like_batch(rings.schema, action_masks))
+            call = BatchCall(rings, BEGIN, lanes, present)
+            call.observe(observations, action_masks, state)
+            call.commit()
 
     def add_batch(
         self,
@@ -360,15 +357,18 @@ class Store(Views):
     ) -> None:
         """`add` for `N` lanes at once, from arrays `[N, A, ...]` with agents in the order of `agents`.
 
+        Each may also be a dict by agent of `[N, ...]`. An agent that the observations leave out is not `present`.
+
         Args:
             actions, observations, action_masks: `[N, A, *shape]`, or dicts and tuples of such arrays. If the
                 store has several groups, each is a list with one entry per group of `groups`.
-            rewards, terminations, truncations: `[N, A]`.
+            rewards, terminations, truncations: `[N, A]`, or `[N]` for the whole team.
             extras: `{name: [N, A, *shape]}`, or a list of those per group.
             state: `[N, *shape]`.
             present: bool `[N, A]`, who is given an observation; by default everyone. Clear it for a dead
                 agent, or its placeholder starts a new life.
-            lanes: the `N` lanes, each once; by default all, in order.
+            lanes: the `N` lanes, each once; by default all, in order. With a bool mask over all lanes, an array may
+                also have a row for every lane, of which only the chosen ones are read.
 
         Raises:
             ValueError: as `add`. Nothing was stored, in any lane.
@@ -377,13 +377,12 @@ class Store(Views):
         nothing_else = action_masks is state is extras is present is lanes is rings.schema.state_space is None
         with rings.lock_for_writing():
             if nothing_else and rings.stage_plain_arrays(actions, observations, rewards, terminations, truncations):
-                writes = rings.schema.lanes
-            else:
-                writes = stage_lanes(rings.pending, ADD, lanes, present, action_masks, state)
-                stage_steps(rings.pending, writes, (actions, observations, rewards, terminations, truncations), extras)
-                if present is not None and not rings.schema.turn_based:
-                    stage_unseen_deaths(rings.pending, writes, rings.cursors["alive"])
-            rings.commit(writes)
+                rings.commit(rings.schema.lanes)
+                return
+            call = BatchCall(rings, ADD, lanes, present)
+            call.observe(observations, action_masks, state)
+            call.act(actions, rewards, terminations, truncations, extras)
+            call.commit()
 
     # Writing whole episodes
 

@@ -33,9 +33,10 @@ def delay_observations(
     if delay is None:
         raise ValueError("delay must be a whole number of at least 0, but is None.")
     options = checked_options("delay_observations", {"delay": delay, "history": history, "padding": padding})
-    if any(isinstance(layer, TupleRecorder | TupleVectorRecorder) for layer in layers(env)):
+    is_vmas = kind_of(env) in (Kind.VMAS, Kind.VMAS_VECTOR)
+    if is_vmas or any(isinstance(layer, TupleRecorder | TupleVectorRecorder) for layer in layers(env)):
         raise ValueError(
-            "delay_observations does not work on a Tuple of agents. Act on latest().augmented_obs instead."
+            "delay_observations does not work on VMAS or a Tuple of agents. Act on latest().augmented_obs instead."
         )
     wrappers: dict[Kind, Any] = {Kind.PARALLEL: DelayedParallel, Kind.AEC: DelayedAEC, Kind.SINGLE: DelayedSingle}
     return wrappers.get(kind_of(env), DelayedVector)(env, options)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from marl_replay.common import names_in_words
-from marl_replay.schema import Agent, Description, Kind, SpaceSpec, describe, kind_of, layers
+from marl_replay.schema import NO_VMAS_STATE, Agent, Description, Kind, SpaceSpec, describe, kind_of, layers
 from marl_replay.store import Store
 from marl_replay.wrappers.aec import AECRecorder
 from marl_replay.wrappers.asynchronous import AsynchronousRecorder
@@ -13,6 +13,7 @@ from marl_replay.wrappers.single import SingleRecorder
 from marl_replay.wrappers.tuples import TupleRecorder, TupleVectorRecorder
 from marl_replay.wrappers.vector import GymnasiumVectorRecorder, SuperSuitVectorRecorder
 from marl_replay.wrappers.vector_api import autoreset_mode
+from marl_replay.wrappers.vmas import VmasRecorder, VmasVectorRecorder
 
 _RECORDERS: dict[Kind, Any] = {
     Kind.PARALLEL: ParallelRecorder,
@@ -22,6 +23,8 @@ _RECORDERS: dict[Kind, Any] = {
     Kind.SUPERSUIT_VECTOR: SuperSuitVectorRecorder,
     Kind.TUPLE: TupleRecorder,
     Kind.TUPLE_VECTOR: TupleVectorRecorder,
+    Kind.VMAS: VmasRecorder,
+    Kind.VMAS_VECTOR: VmasVectorRecorder,
 }
 
 _BLACK_DEATH = (
@@ -53,8 +56,8 @@ def record(
     """Wrap an environment so that all it returns is also written to `.store`.
 
     Args:
-        env: a PettingZoo parallel or AEC environment, a Gymnasium environment, or a vector environment of
-            Gymnasium or SuperSuit. The result is of the same kind, and returns what `env` does.
+        env: a PettingZoo parallel or AEC environment, a Gymnasium environment, a vector environment of Gymnasium or
+            SuperSuit, or VMAS. The result is of the same kind, and returns what `env` does.
         capacity: rows per agent of a new store, made with `store_options`. With `turn_based=True` among them, the
             agents of a parallel environment may act at different times.
         state: also record `env.state()`.
@@ -85,7 +88,7 @@ def record(
         if capacity is not None or store_options:
             given = ["capacity"] * (capacity is not None) + list(store_options)
             raise ValueError(f"{names_in_words(given)} cannot be set on an existing store.")
-        nameless = not hasattr(env, "possible_agents")
+        nameless = not hasattr(env, "possible_agents") and kind not in (Kind.VMAS, Kind.VMAS_VECTOR)
         found = describe(env, store.agents if agents is None and nameless else agents)
     _check_fit(found, store, lane, state)
     recorder = AsynchronousRecorder if kind is Kind.PARALLEL and store.turn_based else _RECORDERS[found.kind]
@@ -100,6 +103,8 @@ def _check_fit(found: Description, store: Store, lane: int, state: bool) -> None
         raise ValueError(f"{found.copies} copies from lane {lane} on do not fit the store's {store.lanes} lanes.")
     if state and store.state_space is None:
         raise ValueError("state=True needs a store with a state_space.")
+    if found.kind in (Kind.VMAS, Kind.VMAS_VECTOR) and store.state_space is not None:
+        raise ValueError(NO_VMAS_STATE)
     if found.kind in (Kind.GYMNASIUM_VECTOR, Kind.SUPERSUIT_VECTOR, Kind.TUPLE_VECTOR):
         if store.state_space is not None:
             raise ValueError("A vector environment hides state(). Record each copy into a lane: store=, lane=.")
