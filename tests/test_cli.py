@@ -4,8 +4,8 @@ import os
 import pytest
 
 import marl_replay as mr
-from marl_replay.cli import main, play
-from tests.play import live, one_life
+from marl_replay.cli import main, play, plot, summary
+from tests.play import DONE, RandomPlay, live, numbers_store, one_life
 
 NAMES = ["../a/b", "é\n[red]$x^$", 3, ("t", 1)]
 
@@ -43,6 +43,31 @@ def test_inspect_and_export_take_any_name(tmp_path, capsys, monkeypatch):
     assert capsys.readouterr().out.count("2 episodes, 3 steps") == len(list((tmp_path / "out/odd").glob("*-v0"))) == 4
 
 
+def test_the_plot_has_each_agents_returns_in_time_its_lengths_and_its_actions():
+    store = numbers_store(["a", "b"], lanes=2)
+    live(store, [0, 0, 0, 0], [1, 1, 1], "truncated", lane=0)
+    live(store, [0, 0], [7], "truncated", lane=1)
+
+    axes = plot.figure_of(store, summary.lives_of(store)).axes
+
+    returns, lengths, actions = axes[3:]
+    assert returns.get_title("left") == "'b'" and returns.lines[0].get_ydata().tolist() == [7, 3]
+    assert [bar.get_height() for bar in lengths.patches] == [1, 0, 1]
+    assert [bar.get_height() for bar in actions.patches] == [0.5, 0.25, 0.25]
+
+
+@pytest.mark.parametrize("calls", [0, 60])
+def test_the_plot_takes_any_action_space_and_any_number_of_agents(tmp_path, calls):
+    store = RandomPlay(0, [("vector", kind) for kind in DONE if kind != "discrete"], capacity=99).run(calls).store
+    crowd = one_life([0, 1], agents=range(100))
+
+    figure = plot.figure_of(store, summary.lives_of(store))
+    figure.savefig(tmp_path / "plot.png", dpi=30)
+
+    assert [len(axes.patches) for axes in figure.axes[2::3]] == ([4, 2, 10, 4] if calls else [4, 0, 0, 0])
+    assert len(plot.figure_of(crowd, summary.lives_of(crowd)).axes) == 3
+
+
 @pytest.mark.parametrize(
     ("command", "problem"),
     [
@@ -50,6 +75,9 @@ def test_inspect_and_export_take_any_name(tmp_path, capsys, monkeypatch):
         ("record rps --steps 0 --out {0}/new", "--steps"),
         ("record rps --steps 1 --out {0}", "not a checkpoint"),
         ("record rps --steps 1 --out {0}/new --env-kwargs x", "JSON"),
+        ("import {0}/missing.npz --out {0}/new", "does not exist"),
+        ("import {0}/mine.txt --out {0}/new", "is not a vault"),
+        ("import {0}/missing.npz --out {0}", "not a checkpoint"),
         ("inspect {0}", "manifest.json is missing"),
         ("export {0}/new --name xy", "does not exist"),
     ],

@@ -14,6 +14,7 @@ from gymnasium import spaces
 
 import marl_replay as mr
 from benchmarks.learning import TASKS
+from marl_replay.cli import main
 from tests.pages import ROOT
 from tests.play import numbers_store
 
@@ -31,6 +32,7 @@ def run(line, out):
 
 
 IDQN = "idqn.py --warmup 40 --batch-size 16"
+OFFLINE = "offline.py --teacher-steps 200 --dataset-steps 200 --updates 20 --online-steps 100 --batch-size 16"
 PISTONS = '--env butterfly/pistonball-v6 --env-kwargs {"continuous":false,"n_pistons":4,"max_cycles":10}'
 ZOMBIES = '--env butterfly/knights_archers_zombies-v11 --env-kwargs {"max_cycles":30}'
 
@@ -48,6 +50,7 @@ ZOMBIES = '--env butterfly/knights_archers_zombies-v11 --env-kwargs {"max_cycles
         "qmix.py --steps 200 --copies 4 --prioritized",
         "qmix.py --steps 200 --copies 4 --env envs:Recall",
         "qmix.py --steps 200 --copies 2 --vdn --no-recurrent --env Foraging-2s-8x8-2p-2f-coop-v3",
+        f"{OFFLINE} --env mpe/simple_speaker_listener-v4",
         "maddpg.py --steps 200 --warmup 50",
         "her.py --steps 200",
         "delayed_sac.py --steps 250 --warmup 200",
@@ -80,6 +83,15 @@ def test_qmix_trains_a_late_joiner_on_the_memory_that_it_acted_with(monkeypatch)
 
     assert batch.alive[1].tolist() == [[False, False, True, True]]
     assert np.allclose(seen[-1][:, :, :-1][batch.alive], acted[batch.alive], atol=1e-5)
+
+
+def test_the_offline_learner_takes_any_checkpoint_of_its_environment(tmp_path):
+    assert main(["record", "mpe/simple_spread-v4", "--steps", "100", "--state", "--out", str(tmp_path / "data")]) == 0
+    rewards = mr.JointSampler(mr.Store.load(tmp_path / "data")).all().reward
+
+    result = run(f"{OFFLINE} --eval-episodes 2 --dataset {tmp_path / 'data'}", tmp_path)
+
+    assert result["dataset"][0] == pytest.approx(rewards.sum() / 3 / 4, rel=1e-5)
 
 
 def test_the_sampler_in_a_loop_of_ones_own():

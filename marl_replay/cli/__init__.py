@@ -1,4 +1,4 @@
-"""The `marl-replay` command: record, inspect, export."""
+"""The `marl-replay` command: record, import, inspect, export."""
 
 import argparse
 import contextlib
@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from marl_replay import __version__
-from marl_replay.cli import play, summary
+from marl_replay.cli import importing, play, plot, summary
 from marl_replay.export import to_minari
 from marl_replay.files import LIVE, as_path, saved_kind
 from marl_replay.store import Store
@@ -22,9 +22,9 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="marl-replay", description="Record, inspect and export multi-agent replay stores.")
+    parser = _Parser(prog="marl-replay", description="Record, import, inspect and export multi-agent replay stores.")
     parser.add_argument("--version", action="version", version=__version__)
-    commands = parser.add_subparsers(required=True, metavar="{record,inspect,export}")
+    commands = parser.add_subparsers(required=True, metavar="{record,import,inspect,export}")
 
     record = commands.add_parser("record", help="record random legal play into a checkpoint")
     record.add_argument(
@@ -41,10 +41,28 @@ def _parser() -> argparse.ArgumentParser:
     record.add_argument("--agents", nargs="+", metavar="NAME", help="the agents to record, or the names of a Tuple's")
     record.set_defaults(run=_record)
 
+    dataset = commands.add_parser("import", help="read a dataset into a checkpoint")
+    dataset.add_argument(
+        "path", metavar="PATH", help="a vault, a Minari dataset's folder or id, or a .hdf5 or .npz file"
+    )
+    dataset.add_argument("--out", type=as_path, required=True, metavar="DIR", help="the checkpoint to write")
+    dataset.add_argument("--on-disk", action="store_true", help="write a store on disk, for data larger than memory")
+    dataset.add_argument("--uid", help="which part of a vault, if it has several")
+    dataset.add_argument("--agents", nargs="+", metavar="NAME", help="the names along the arrays' second axis")
+    dataset.add_argument("--actions", type=int, metavar="N", help="actions are discrete, from 0 to N-1")
+    dataset.add_argument(
+        "--array",
+        action="append",
+        metavar="ARGUMENT=NAME",
+        help="the file's array for an argument of Store.from_arrays, as in terminated=dones; no NAME for none",
+    )
+    dataset.add_argument("--turn-based", action="store_const", const=True, help="the agents take turns")
+    dataset.set_defaults(run=_import)
+
     inspect = commands.add_parser("inspect", help="summarise a store, agent by agent")
     inspect.add_argument("directory", type=as_path, metavar="DIR", help="a checkpoint, or a store on disk")
     inspect.add_argument("--json", action="store_true", help="print JSON")
-    inspect.add_argument("--plot", type=as_path, metavar="FILE.png", help="also draw the episodes' returns and lengths")
+    inspect.add_argument("--plot", type=as_path, metavar="FILE.png", help="also draw returns, lengths and actions")
     inspect.set_defaults(run=_inspect)
 
     export = commands.add_parser("export", help="write whole episodes as Minari datasets, one per agent")
@@ -64,17 +82,28 @@ def _record(args: argparse.Namespace) -> None:
     store = play.record_to(
         args.out, args.env, args.steps, args.seed, args.state, args.api, args.env_kwargs, args.agents
     )
-    print(f"Saved {len(store):,} steps of {len(store.agents)} agent{'s' * (len(store.agents) > 1)} to {args.out}.")
+    _report_saved(store, args.out)
+
+
+def _import(args: argparse.Namespace) -> None:
+    flags = {name: getattr(args, name) for name in ("uid", "agents", "actions", "array", "turn_based")}
+    given = {name: value for name, value in flags.items() if value is not None}
+    with importing.import_to(args.out, args.path, args.on_disk, given) as store:
+        _report_saved(store, args.out)
+
+
+def _report_saved(store: Store, out: Path) -> None:
+    print(f"Saved {len(store):,} steps of {len(store.agents)} agent{'s' * (len(store.agents) > 1)} to {out}.")
 
 
 def _inspect(args: argparse.Namespace) -> None:
     if args.plot:
-        summary.check_plot(args.plot)
+        plot.check_file(args.plot)
     with _open(args.directory) as store:
         lives = summary.lives_of(store)
         facts = summary.summarise(store, lives)
-    if args.plot:
-        summary.plot(lives, args.plot)
+        if args.plot:
+            plot.figure_of(store, lives).savefig(args.plot)
     print(json.dumps(facts, indent=2) if args.json else summary.as_text(facts))
 
 

@@ -1,17 +1,25 @@
 """What `inspect` shows."""
 
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from marl_replay.common import require, size_in_words
+from marl_replay.common import size_in_words
 from marl_replay.files import name_to_json
 from marl_replay.rings import rows_between
 from marl_replay.store import Store, ended_lives
 
-Lives = dict[Any, tuple[int, np.ndarray]]
-"""For each agent: its held steps, and the (return, length, terminated) of each life that is whole and has ended."""
+_ENDED = np.dtype([("return", np.float64), ("length", np.int64), ("terminated", bool), ("end", np.int64)])
+
+
+class AgentLives(NamedTuple):
+    steps: int
+    """All that are held."""
+    ended: np.ndarray
+    """Each life that is whole and has ended. `end` is the count of its final row, the only clock that lanes have."""
+
+
+Lives = dict[Any, AgentLives]
 
 
 def lives_of(store: Store) -> Lives:
@@ -20,14 +28,19 @@ def lives_of(store: Store) -> Lives:
     found = {}
     for number, agent in enumerate(store.agents):
         steps = 0
-        lives = []
+        by_lane = []
         for lane, cursor in enumerate(rings.cursors[:, number]):
             header = rings.headers(rows_between(number, lane, cursor["tail"], cursor["head"]))
             starts, stops = ended_lives(header)
             totals = np.concatenate([[0], header["reward"].cumsum(dtype=np.float64)])
-            lives.append(np.stack([totals[stops] - totals[starts], stops - starts, header["terminated"][stops - 1]], 1))
+            ended = np.empty(len(starts), _ENDED)
+            ended["return"] = totals[stops] - totals[starts]
+            ended["length"] = stops - starts
+            ended["terminated"] = header["terminated"][stops - 1]
+            ended["end"] = cursor["tail"] + stops
+            by_lane.append(ended)
             steps += int(header["is_step"].sum())
-        found[agent] = steps, np.concatenate(lives)
+        found[agent] = AgentLives(steps, np.concatenate(by_lane))
     return found
 
 
@@ -49,10 +62,10 @@ def summarise(store: Store, lives: Lives) -> dict[str, Any]:
                 "action_space": str(schema.specs["action"][number]),
                 "steps": steps,
                 "episodes": len(ended),
-                "terminated": int(ended[:, 2].sum()),
-                "truncated": int((ended[:, 2] == 0).sum()),
-                "return": _spread(ended[:, 0]),
-                "length": _spread(ended[:, 1]),
+                "terminated": int(ended["terminated"].sum()),
+                "truncated": int((~ended["terminated"]).sum()),
+                "return": _spread(ended["return"]),
+                "length": _spread(ended["length"]),
                 "bytes": held[number] * sum(table.dtype.itemsize for table in tables if not table.shared),
             }
         )
@@ -94,22 +107,3 @@ def as_text(facts: dict[str, Any]) -> str:
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
     return "\n".join([", ".join([head, lanes, size_in_words(facts["bytes"]), *traits]), "", *lines])
-
-
-def check_plot(file: Path) -> None:
-    require("matplotlib.figure", "plot")
-    formats = require("matplotlib.backend_bases", "plot").FigureCanvasBase.get_supported_filetypes()
-    if not file.parent.is_dir() or (file.suffix and file.suffix[1:].lower() not in formats):
-        raise ValueError(f"--plot must name an image, such as plot.png, in a folder that exists, but is {file}.")
-
-
-def plot(lives: Lives, file: Path) -> None:
-    figure = require("matplotlib.figure", "plot").Figure(figsize=(10, 4), layout="constrained")
-    for column, (axes, label) in enumerate(zip(figure.subplots(1, 2), ("return", "length"), strict=True)):
-        lines = [axes.plot(ended[:, column], ".-", linewidth=0.7, markersize=3)[0] for _, ended in lives.values()]
-        axes.set(xlabel="episode", ylabel=label)
-    if len(lives) <= 12:
-        # Escaped, so that a name needs no font and is not read as a formula.
-        names = [ascii(agent).replace("$", r"\$") for agent in lives]
-        figure.legend(lines, names, loc="outside right upper")
-    figure.savefig(file)

@@ -1,13 +1,15 @@
-"""Bridges to torch's data loading, TorchRL and Minari. Each imports its library only when called."""
+"""Bridges to torch's data loading, TorchRL, Minari, vaults and D4RL. Each imports its library only when called."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from marl_replay.batch import Batch
-from marl_replay.export.minari import from_minari, to_minari
+from marl_replay.export.d4rl import from_d4rl
+from marl_replay.export.minari import from_minari, is_exported, to_minari  # noqa: F401  For the command line.
+from marl_replay.export.vault import from_vault, is_vault  # noqa: F401  Likewise.
 from marl_replay.schema import Agent
 
-__all__ = ["as_dataset", "from_minari", "to_minari", "to_tensordict"]
+__all__ = ["as_dataset", "from_d4rl", "from_minari", "from_vault", "to_minari", "to_tensordict"]
 
 
 def as_dataset(sampler: Any, batch_size: int, *, batches: int | None = None) -> Any:

@@ -14,13 +14,15 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from tqdm import tqdm
 
 from marl_replay.common import require, whole_number
-from marl_replay.files import name_from_json, name_to_json, space_from_json, space_to_json
+from marl_replay.files import discard_on_disk, name_from_json, name_to_json, space_from_json, space_to_json
 from marl_replay.schema import MASK, Agent, Schema, SpaceSpec, Tree, map_tree
-from marl_replay.store import Life, Store
+from marl_replay.store import Episode, Life, Store
 
 _KEY = "marl_replay"
+_NBYTES_AT_ONCE = 1 << 26
 _BESIDE = {"state": "state", "extras": "extras", "mask": MASK}  # Kind of field -> its name in a life and in infos.
 
 
@@ -119,7 +121,7 @@ def _write_episodes(store: Store, datasets: dict[Any, Any]) -> None:
                 make(observations=life.obs, actions=life.action, rewards=life.reward, infos=infos, **ends)
             )
             nbytes += rows * row_size
-        if nbytes > 64 << 20:
+        if nbytes > _NBYTES_AT_ONCE:
             flush()
             nbytes = 0
     flush()
@@ -130,15 +132,25 @@ def _leaf_names(spec: SpaceSpec) -> list[str]:
     return names if len(set(names) - {"", "."}) == len(names) else [f"{i}.{name}" for i, name in enumerate(names)]
 
 
+def is_exported(dataset: Any) -> bool:
+    """Whether `to_minari` wrote this dataset."""
+    return _KEY in dataset.storage.metadata
+
+
 def from_minari(
-    datasets: Mapping[Any, Any] | Iterable[Any] | str, capacity: float | None = None, **options: Any
+    datasets: Mapping[Any, Any] | Iterable[Any] | str,
+    capacity: float | None = None,
+    *,
+    progress: bool = False,
+    **options: Any,
 ) -> Store:
     """A one-lane store with the episodes of Minari datasets, each given as an object or a local id.
 
     `datasets` is `{agent: dataset}`, a list of those that `to_minari` wrote, or one dataset. In datasets from
     elsewhere, the agents' episodes of equal number are taken to start together, and one that has no end flag
     counts as truncated. `capacity` is by default just enough; `options` are those of `Store`. The `extras` that
-    they declare are read from the episodes' infos, and so is "state" if they have a `state_space`.
+    they declare are read from the episodes' infos, and so is "state" if they have a `state_space`. `progress` shows
+    a bar on a terminal.
     """
     minari = require("minari", "minari")
     if not isinstance(options.get("extras") or {}, Mapping):
@@ -150,7 +162,10 @@ def from_minari(
         dataset = minari.load_dataset(dataset) if isinstance(dataset, str) else dataset
         source = _Source(dataset, list(options.get("extras") or ()), options.get("state_space") is not None)
         own_name = name_from_json(source.notes["agent"]) if source.notes else f"agent_{position}"
-        sources[entry if isinstance(listed, Mapping) else own_name] = source
+        agent = entry if isinstance(listed, Mapping) else own_name
+        if agent in sources:
+            raise ValueError(f"Two of these datasets are of {agent!r}. Read them one by one, and join with extend.")
+        sources[agent] = source
     if not sources:
         raise ValueError("from_minari needs at least one dataset.")
     first = next(iter(sources.values()))
@@ -167,9 +182,26 @@ def from_minari(
         capacity,
         **options,
     )
-    for number in sorted({number for source in sources.values() for number in source.episodes}):
-        _replay(store, [life for agent, source in sources.items() for life in source.lives(agent, number)])
+    try:
+        _read_episodes(store, sources, progress)
+    except BaseException:
+        discard_on_disk(store.rings)
+        raise
     return store
+
+
+def _read_episodes(store: Store, sources: dict[Any, "_Source"], progress: bool) -> None:
+    numbers = sorted({number for source in sources.values() for number in source.episodes})
+    waiting = []
+    nbytes = 0
+    for number in tqdm(numbers, unit="episode", disable=None if progress else True):
+        lives = tuple(life for agent, source in sources.items() for life in source.lives(agent, number))
+        waiting.append(Episode(0, lives))
+        nbytes += sum(map(len, lives)) * store.rings.schema.row_nbytes // len(sources)
+        if nbytes > _NBYTES_AT_ONCE or number == numbers[-1]:
+            store.extend(waiting)
+            waiting = []
+            nbytes = 0
 
 
 class _Source:
@@ -202,11 +234,14 @@ class _Source:
             for key in beside.keys() & self.specs.keys():
                 spec = self.specs[key]
                 beside[key] = infos[key] if spec.is_leaf else spec.build(infos[key][n] for n in _leaf_names(spec))
-            if not self.notes and isinstance(self.specs["action"].space, spaces.Discrete):
+            has_own_mask = isinstance(episode.observations, dict) and MASK in episode.observations
+            if not self.notes and not has_own_mask and isinstance(self.specs["action"].space, spaces.Discrete):
                 beside[MASK] = infos.get(MASK) if len(infos.get(MASK, ())) == steps + 1 else None
             for name in self._extras:
                 if name not in (own := beside["extras"] or {}):
                     beside["extras"] = own | {name: _from_infos(infos, name, agent, steps, has_first=False)}
+            if beside["extras"] is not None:
+                beside["extras"] = map_tree(lambda values: values[1:], beside["extras"])
             if self._has_state and beside["state"] is None:
                 beside["state"] = _from_infos(infos, "state", agent, steps, has_first=True)
             lengths: set[int] = set()
@@ -242,31 +277,3 @@ def _from_infos(infos: Mapping[str, Any], name: str, agent: Agent, steps: int, h
 def _rows_needed(sources: dict[Any, _Source]) -> int:
     numbers = {number for source in sources.values() for number in source.ends}
     return sum(max(source.ends.get(number, 0) for source in sources.values()) for number in numbers)
-
-
-def _at(tree: Tree, t: int) -> Tree:
-    return None if tree is None else map_tree(lambda array: array[t], tree)
-
-
-def _replay(store: Store, lives: list[Life]) -> None:
-    """Write one episode. In turn-based play each life goes by itself, since each has its own states."""
-    for step in range(max((life.start + len(life) + 1 for life in lives), default=0)):
-        now = [(life, step - life.start) for life in lives if 0 <= step - life.start <= len(life)]
-        now.sort(key=lambda entry: entry[1] > 0)  # Those who join come before those who may leave.
-        for call in [[entry] for entry in now] if store.turn_based else [now] * bool(now):
-            seen = {life.agent: _at(life.obs, t) for life, t in call}
-            infos = {life.agent: {MASK: _at(life.action_mask, t)} for life, t in call}
-            state, acted = _at(call[0][0].state, call[0][1]), [(life, t) for life, t in call if t]
-            if not any(store.rings.alive(0)):
-                store.begin(seen, infos, state=state)
-                continue
-            store.add(
-                {life.agent: _at(life.action, t - 1) for life, t in acted},
-                seen,
-                {life.agent: life.reward[t - 1] for life, t in acted},
-                {life.agent: t == len(life) and life.terminated for life, t in acted},
-                {life.agent: t == len(life) and life.truncated for life, t in acted},
-                infos,
-                state=state,
-                extras={life.agent: _at(life.extras, t) for life, t in acted if life.extras is not None},
-            )
