@@ -23,9 +23,22 @@ PARTS = {
     **dict.fromkeys(("independent", "joint", "priorities", "sequences", "options", "choosing", "pixels"), "sampling"),
     "hindsight": "hindsight",
     **dict.fromkeys(("add", "recording", "saving", "first_batch"), "writing"),
+    **dict.fromkeys(("arrays", "mixing", "simulator"), "offline"),
     "shards": "shards",
 }
-LIBRARIES = ("numpy", "numba", "torch", "cpprb", "stable-baselines3", "torchrl", "tianshou", "flashbax", "jax", "ray")
+LIBRARIES = (
+    "numpy",
+    "numba",
+    "torch",
+    "cpprb",
+    "stable-baselines3",
+    "torchrl",
+    "tianshou",
+    "flashbax",
+    "jax",
+    "ray",
+    "vmas",
+)
 ONE_THREAD = {
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",

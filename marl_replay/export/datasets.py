@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import spaces
 
 from marl_replay.common import names_in_words
-from marl_replay.schema import MASK, Tree, leaves_of, refusal
+from marl_replay.schema import MASK, Tree, checked_names, leaves_of, refusal
 from marl_replay.store import PathLike, Store
 
 USUAL_NAMES = {
@@ -76,9 +76,7 @@ def store_from(
 ) -> Store:
     """`arrays` have a `shape` and a `dtype`, and give NumPy arrays for slices of their first axis."""
     fields = {argument: tree_at(arrays, name) for argument, name in chosen.items()}
-    agents = options.pop("agents", None)
-    agents = _agents_in(fields) if agents is None else agents
-    agents = agents if agents is None or isinstance(agents, str) else list(agents)
+    agents = checked_names(options.pop("agents", None)) or _agents_in(fields)
     used = {member for name in chosen.values() for member in _members(arrays, name)}
     extras = _extras(arrays, options.pop("extras", None), used, fields, agents)
     if options.get("action_space") is None:
@@ -86,7 +84,7 @@ def store_from(
     return Store.from_arrays(**fields, agents=agents, extras=extras, path=store_path, **options)
 
 
-def _agents_in(fields: dict[str, Tree]) -> list[str] | None:
+def _agents_in(fields: dict[str, Tree]) -> list[Any] | None:
     """Rewards and flags are one number for each agent, so they show whether there are several."""
     for name in ("reward", "terminated", "truncated", "alive"):
         value = fields.get(name)

@@ -64,7 +64,7 @@ def read_arrays(arrays: Arrays, new_store: Callable[..., Any], options: dict[str
     options["extras"] = {name: field.space(0) for name, field in extras.items()}
 
     # The store's size is not known before the arrays have been read, and that needs their spaces.
-    traits = {name: options.get(name) for name in ("state_space", "extras")}
+    traits: dict[str, Any] = {name: options.get(name) for name in ("state_space", "extras")}
     schema = _with_masks(make_schema(observation_spaces, action_spaces, 2, lanes=1, **traits), fields)
     pairs = {kind: (fields[name], fields[f"next_{name}"]) for kind, name in _NAMES.items() if f"next_{name}" in fields}
     lives = lives_in(schema, fields, pairs, rows, turn_based)

@@ -32,8 +32,8 @@ def shaped(spec: SpaceSpec, tree: Tree, label: str, agent: Agent) -> list[np.nda
         if not isinstance(part, np.ndarray):
             raise refusal(f"{label} of {agent!r}{leaf.where} must be one array, but is {type(part).__name__}")
         if part.shape[1:] not in (leaf.shape, (*leaf.shape, 1)) and (*part.shape[1:], 1) != leaf.shape:
-            problem = f"has rows of shape {part.shape[1:]}, but its space has {leaf.shape}"
-            raise refusal(f"{label} of {agent!r}{leaf.where} {problem}")
+            shapes = f"has rows of shape {part.shape[1:]}, but its space has {leaf.shape}"
+            raise refusal(f"{label} of {agent!r}{leaf.where} {shapes}")
         arrays.append(part.reshape(len(part), *leaf.shape))
     return arrays
 
