@@ -29,6 +29,8 @@ class Task:
     command: str
     seeds: tuple[int, ...] = (101, 102, 103)
     """Tune on seeds below 100. If a result makes you change the settings, report on new seeds."""
+    others: tuple[tuple[str, str], ...] = ()
+    """Further results of the same runs, each as its key and the title of its row."""
 
 
 TASKS = {
@@ -61,6 +63,11 @@ TASKS = {
         "IDQN, knights_archers_zombies",
         f"idqn.py {ZOMBIES} --share --norm --steps 160000 --n-step 10 --gamma 0.97 --learning-rate 1e-3 --tau 0.05",
     ),
+    "offline": Task(
+        "CQL, simple_spread",
+        "offline.py --eval-episodes 1000",
+        others=(("dataset", "… the dataset that it learns from"), ("online", "… after going on online")),
+    ),
     "apex": Task("Ape-X on Ray, simple_spread", "apex_idqn.py"),
     "maddpg": Task("MADDPG, speaker_listener", "maddpg.py"),
     "her": Task("Bit flipping, hindsight", "her.py"),
@@ -83,23 +90,26 @@ def train(task: Task, seed: int, out: Path) -> None:
     note.write_text(json.dumps({"command": task.command, "seconds": seconds, "hardware": hardware()}))
 
 
-def row(task: Task, folders: list[Path]) -> str:
+def rows(task: Task, folders: list[Path]) -> list[str]:
     results = [json.loads((folder / "result.json").read_text()) for folder in folders]
     minutes = max(json.loads((folder / "run.json").read_text())["seconds"] for folder in folders) / 60
-    greedy = np.array([result["greedy"] for result in results])
-    digits = 0 if abs(greedy[0, 0]) > 100 else 1 if abs(greedy[0, 0]) > 5 else 2
-    means = [
+    size = abs(results[0]["greedy"][0])
+    digits = 0 if size > 100 else 1 if size > 5 else 2
+
+    def figures(key: str) -> list[str]:
+        by_seed = np.array([result[key] for result in results])
+        return [
+            f"**{by_seed[:, 0].mean():.{digits}f}** ± {by_seed[:, 0].std(ddof=1):.{digits}f}",
+            ", ".join(f"{mean:.{digits}f} ({error:.{digits}f})" for mean, error in by_seed),
+        ]
+
+    baselines = [
         f"{np.mean([r[name][0] for r in results]):.{digits}f}" if name in results[0] else ""
         for name in ("random", "idle")
     ]
-    cells = [
-        task.title,
-        f"**{greedy[:, 0].mean():.{digits}f}** ± {greedy[:, 0].std(ddof=1):.{digits}f}",
-        ", ".join(f"{mean:.{digits}f} ({error:.{digits}f})" for mean, error in greedy),
-        *means,
-        f"{minutes:.1f}",
-    ]
-    return f"| {' | '.join(cells)} |"
+    lines = [[task.title, *figures("greedy"), *baselines, f"{minutes:.1f}"]]
+    lines += [[title, *figures(key), "", "", ""] for key, title in task.others]
+    return [f"| {' | '.join(cells)} |" for cells in lines]
 
 
 def draw(axes, task: Task, folders: list[Path]) -> None:
@@ -118,19 +128,19 @@ def draw(axes, task: Task, folders: list[Path]) -> None:
 
 def write_page(folders: dict[str, list[Path]]) -> None:
     table = ["| Task | Result | Each seed (s.e.) | Random | Idle | Minutes |", "|" + " --- |" * 6]
-    table += [row(TASKS[name], runs) for name, runs in folders.items()]
+    table += [row for name, runs in folders.items() for row in rows(TASKS[name], runs)]
     commands = [f"python examples/{task.command} --seed {task.seeds[0]}" for task in TASKS.values()]
     machines = {json.loads((run / "run.json").read_text())["hardware"] for runs in folders.values() for run in runs}
     text = [*table, "", f"Measured on {'; and on '.join(sorted(machines))}."]
     text += ["", "The commands, row by row. Each row is of the seed shown and the next two."]
     replace_section(ROOT / "docs/results.md", "results", "\n".join([*text, "", "```sh", *commands, "```"]))
 
-    figure = Figure(figsize=(15, 14), layout="tight")
+    figure = Figure(figsize=(15, 14), layout="constrained")
     for place, (name, runs) in enumerate(folders.items(), 1):
         draw(figure.add_subplot(5, 4, place), TASKS[name], runs)
     lines, labels = figure.axes[0].get_legend_handles_labels()
     labels[:3] = ["first seed", "second seed", "third seed"]
-    figure.legend(lines, labels, loc="lower right", bbox_to_anchor=(0.93, 0.06))
+    figure.legend(lines, labels, loc="outside upper center", ncols=len(labels))
     figure.savefig(ROOT / "docs/images/learning.png", dpi=80)
     headline = Figure(figsize=(6.5, 3.2), layout="tight").subplots()
     draw(headline, TASKS["vdn"], folders["vdn"])

@@ -34,7 +34,7 @@ class Args:
     """How often the recorded teacher acts at random."""
     updates: int = 8_000
     """For each agent, on the dataset alone."""
-    conservatism: float = 0.1
+    conservatism: float = 1.0
     """The weight of the penalty on the values of actions that the dataset did not take. It is 0 online."""
     online_steps: int = 60_000
     steps_per_update: int = 8

@@ -272,10 +272,30 @@ def test_what_needs_all_steps_in_one_process_is_refused_by_name():
         for name in ("indices", "get", "get_sequences", "can_get", "priorities", "write_back", "rollout"):
             with pytest.raises(NotImplementedError, match=name):
                 getattr(sampler, name)()
+        for name in ("moments", "stats"):
+            with pytest.raises(NotImplementedError, match=name):
+                getattr(sampler, name)()
+        with pytest.raises(TypeError, match="not on Ray"):
+            mr.Mix([sampler], [1])
         with pytest.raises(ValueError, match="selector"):
             distributed.AgentSampler(service, selector=mr.Shuffled())
         with pytest.raises(ValueError, match="write_back"):
             on_writer.write_back(on_writer.all(), reward=[1])
+
+
+def test_a_writer_sends_whole_episodes_and_the_shards_sum_their_returns_to_go():
+    play = RandomPlay(0, [("vector", "discrete")] * 2, masks="infos", extras=True, capacity=400).run(150)
+    local = mr.Store(play.store.observation_spaces, play.store.action_spaces, 400, extras=play.store.extra_spaces)
+    with sharded(play.store, collectors=1) as service:
+        writer = service.writer(0, keep=8)
+
+        assert writer.extend(play.store) == local.extend(play.store) > 8
+        writer.flush()
+
+        got = distributed.JointSampler(service, return_to_go=True).all()
+        wanted = mr.JointSampler(local, return_to_go=True).all()
+        for name in STEP_FIELDS:
+            assert_same(name, getattr(got, name), getattr(wanted, name))
 
 
 def test_a_chunk_sent_twice_is_stored_once_and_a_gap_joins_nothing(ray):
