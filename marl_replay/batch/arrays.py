@@ -117,4 +117,8 @@ def is_floating(array: Array) -> bool:
 
 
 def in_dtype_of(model: Array, array: Array) -> Array:
+    """What is too large for float16 becomes its largest number, since an infinity times a discount of 0 is NaN."""
+    if str(model.dtype) in ("float16", "torch.float16"):
+        largest = float(np.finfo(np.float16).max)
+        array = array.clip(-largest, largest)
     return array.to(model.dtype) if is_tensor(array) else np.asarray(array, model.dtype)

@@ -68,8 +68,10 @@ def check_joinable(
         if found != wanted:
             raise ValueError(f"These batches differ in {name}, so they cannot be joined: {wanted} and {found}.")
     for member in first.members if second is not first else ():
-        if member.signature() != second.members[second.positions[member.name]].signature():
-            raise ValueError(f"These batches differ in the spaces or the delay of {member.name!r}.")
+        other = second.members[second.positions[member.name]]
+        if member.signature() != other.signature():
+            both = " and ".join(str(own[1:]) for own in (member, other))
+            raise ValueError(f"These batches differ in the spaces or the delay of {member.name!r}: {both}.")
 
 
 def _ordered_like(first: FieldValues, batch: FieldValues) -> FieldValues:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from marl_replay.common import require
-from marl_replay.export.datasets import chosen_arrays, store_from
+from marl_replay.export.datasets import chosen_arrays, store_from, without_declined
 from marl_replay.files import as_path
 from marl_replay.store import PathLike, Store
 
@@ -38,8 +38,9 @@ def from_d4rl(
     file = as_path(path)
     if not file.is_file():
         raise FileNotFoundError(f"{file} does not exist, or is no file.")
-    with (_npz_arrays if file.suffix.lower() == ".npz" else _hdf5_arrays)(file) as arrays:
-        return store_from(arrays, chosen_arrays(arrays, names), store_path, options)
+    with (_npz_arrays if file.suffix.lower() == ".npz" else _hdf5_arrays)(file) as found:
+        arrays = without_declined(found, names)
+        return store_from(arrays, chosen_arrays(arrays, names), store_path, options, is_flat_file=True)
 
 
 @contextlib.contextmanager

@@ -29,6 +29,8 @@ USUAL_NAMES = {
 
 _REQUIRED = ("obs", "action", "reward", "terminated")
 _ROWS_AT_ONCE = 1 << 18
+_FEW_AGENTS = 8
+"""An axis of more, in a file of no fixed layout, may as well be the steps of an episode."""
 _CALLER = 4
 
 
@@ -38,9 +40,11 @@ def chosen_arrays(arrays: Mapping[str, Any], names: Mapping[str, str | None] | N
     if unknown := names.keys() - USUAL_NAMES.keys():
         raise ValueError(f"names has {names_in_words(unknown)}, but can only have {', '.join(USUAL_NAMES)}.")
     has = f"The file has {', '.join(map(repr, arrays)) or 'no array'}"
-    chosen = {}
+    chosen: dict[str, str] = {}
     for argument, usual in USUAL_NAMES.items():
-        wanted = [names[argument]] if argument in names else [name for name in usual if name not in names.values()]
+        taken = {*names.values(), *chosen.values()}
+        candidates = dict.fromkeys([*usual, f"next_{chosen['obs']}"]) if argument == "next_obs" else usual
+        wanted = [names[argument]] if argument in names else [name for name in candidates if name not in taken]
         found = [name for name in wanted if name is not None and _members(arrays, name)]
         how = f"names={{{argument!r}: NAME}}, or --array {argument}=NAME on the command line"
         if len(found) > 1:
@@ -56,7 +60,21 @@ def chosen_arrays(arrays: Mapping[str, Any], names: Mapping[str, str | None] | N
             )
         elif argument in _REQUIRED:
             raise refusal(f"No array is called {' or '.join(map(repr, usual))}. {has}. Name it with {how}")
+    for argument in ("state", "action_mask"):
+        if {"next_obs", argument} <= chosen.keys() and f"next_{argument}" not in chosen:
+            raise refusal(
+                f"With {chosen['next_obs']!r}, {chosen[argument]!r} needs a next_{argument}, since nothing is invented "
+                f"to bootstrap from. Do without it by names={{{argument!r}: None}}, or --array {argument}="
+            )
     return chosen
+
+
+def without_declined(arrays: Mapping[str, Any], names: Mapping[str, str | None] | None) -> dict[str, Any]:
+    """Without the arrays that would have been found for an argument that `names` sets to None."""
+    names = names or {}
+    usual = [name for argument, own in names.items() if own is None for name in USUAL_NAMES.get(argument, ())]
+    declined = {member for name in usual if name not in names.values() for member in _members(arrays, name)}
+    return {name: array for name, array in arrays.items() if name not in declined}
 
 
 def _members(arrays: Mapping[str, Any], name: str) -> list[str]:
@@ -72,11 +90,15 @@ def tree_at(arrays: Mapping[str, Any], name: str) -> Tree:
 
 
 def store_from(
-    arrays: Mapping[str, Any], chosen: dict[str, str], store_path: PathLike | None, options: dict[str, Any]
+    arrays: Mapping[str, Any],
+    chosen: dict[str, str],
+    store_path: PathLike | None,
+    options: dict[str, Any],
+    is_flat_file: bool,
 ) -> Store:
     """`arrays` have a `shape` and a `dtype`, and give NumPy arrays for slices of their first axis."""
     fields = {argument: tree_at(arrays, name) for argument, name in chosen.items()}
-    agents = checked_names(options.pop("agents", None)) or _agents_in(fields)
+    agents = checked_names(options.pop("agents", None)) or _agents_in(fields, is_flat_file)
     used = {member for name in chosen.values() for member in _members(arrays, name)}
     extras = _extras(arrays, options.pop("extras", None), used, fields, agents)
     if options.get("action_space") is None:
@@ -84,13 +106,19 @@ def store_from(
     return Store.from_arrays(**fields, agents=agents, extras=extras, path=store_path, **options)
 
 
-def _agents_in(fields: dict[str, Tree]) -> list[Any] | None:
+def _agents_in(fields: dict[str, Tree], is_flat_file: bool) -> list[Any] | None:
     """Rewards and flags are one number for each agent, so they show whether there are several."""
     for name in ("reward", "terminated", "truncated", "alive"):
         value = fields.get(name)
         if isinstance(value, dict):
             return list(value)
         if value is not None and len(value.shape) > 1 and value.shape[1] > 1:
+            if is_flat_file and value.shape[1] > _FEW_AGENTS:
+                warnings.warn(
+                    f"{name} has shape {tuple(value.shape)}, which is read as {value.shape[1]} agents. If so, name "
+                    "them with agents=, or --agents. If its axes are episodes and steps, reshape the arrays first.",
+                    stacklevel=_CALLER,
+                )
             return [f"agent_{number}" for number in range(value.shape[1])]
     return None
 
@@ -101,10 +129,11 @@ def _extras(
     """By default, all other arrays of numbers that have a row for each step."""
     if wanted is None:
         rows = tuple(leaves_of(fields["reward"])[0].shape[:1])
-        others = [name for name in arrays if name not in used and tuple(arrays[name].shape[:1]) == rows]
-        wanted = [name for name in others if np.dtype(arrays[name].dtype).kind in "biuf"]
-        if left_out := [name for name in others if name not in wanted]:
-            warnings.warn(f"{names_in_words(left_out)} holds no numbers, and was left out.", stacklevel=_CALLER)
+        others = {name: own for name, own in arrays.items() if name not in used and not name.startswith("metadata/")}
+        wanted = [name for name, own in others.items() if tuple(own.shape[:1]) == rows and own.dtype.kind in "biuf"]
+        if left_out := [name for name, own in others.items() if name not in wanted and own.shape]:
+            problem = f"{names_in_words(left_out)} has no row of numbers for each step, and was left out."
+            warnings.warn(problem, stacklevel=_CALLER)
         if odd := [name for name in wanted if not name.startswith("infos/")]:
             warnings.warn(
                 f"{names_in_words(odd)} has no known meaning, and is stored as an extra. If it has one, give it with "

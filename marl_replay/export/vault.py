@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from marl_replay.common import names_in_words, require
-from marl_replay.export.datasets import chosen_arrays, store_from, tree_at
+from marl_replay.export.datasets import chosen_arrays, store_from, tree_at, without_declined
 from marl_replay.files import as_path
 from marl_replay.schema import leaves_of, refusal, to_numpy
 from marl_replay.store import PathLike, Store
@@ -55,13 +55,14 @@ def from_vault(
     arrays: dict[str, Any] = {
         "/".join(keys): _Rows(opened("".join(f"{key}." for key in keys)), length) for keys in paths
     }
+    arrays = without_declined(arrays, names)
     chosen = chosen_arrays(arrays, names)
     for name in leaves_of(tree_at({name: name for name in arrays}, chosen.get("truncated", ""))):
         arrays[name] = _Truncations(arrays[name], arrays[name].shape, length)
     if "truncated" not in chosen:
         chosen["truncated"] = " the ends of the rows"
         arrays[chosen["truncated"]] = _Truncations(None, next(iter(arrays.values())).shape[:1], length)
-    return store_from(arrays, chosen, store_path, options)
+    return store_from(arrays, chosen, store_path, options, is_flat_file=False)
 
 
 def is_vault(folder: Path) -> bool:

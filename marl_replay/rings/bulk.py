@@ -121,7 +121,7 @@ def _stage(pending: PendingArrays, piece: Piece, write: int) -> bool:
                 address = source.final_address + number * source.final_stride
             if source.role and (t or source.role != WITH_STEP) and not (has_state and source.role == SHARED):
                 copy(pending.address + source.offset, address, source.nbytes)
-        has_state |= not is_final  # The state of one who goes on is never zeros that stand in for a final one.
+        has_state |= not (is_final and life.terminated)  # Only there may zeros stand in for the state.
     return has_step
 
 

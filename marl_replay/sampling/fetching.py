@@ -110,6 +110,11 @@ class Fetcher:
         plan.fill(block, picks, picks, _NO_GOALS)
         return Batch(plan.values(block))
 
+    def field_names(self) -> set[str]:
+        """Of a batch without weights or new goals. It takes the store's lock."""
+        with self._rings.lock:
+            return set(self._plan((1,), _STEPS).outputs.fields)
+
     def plan_for_mix(self, shape: tuple[int, ...], weighted: bool, source: int, sources: int) -> GatherPlan | None:
         """For `fill_share`, or None if this sampler can only fill whole batches. It takes the store's lock."""
         if self._relabeller or self._rings.storages:

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from marl_replay.batch import Batch, Normalize, check_joinable
+from marl_replay.batch import Batch, Normalize
 from marl_replay.common import number_between, whole_number
 from marl_replay.errors import NotEnoughData
-from marl_replay.sampling.mixed_batches import SharedBlock, has_priorities, joined
+from marl_replay.sampling.mixed_batches import SharedBlock, check_alike, has_priorities, joined
 from marl_replay.sampling.prefetch import Prefetcher
 from marl_replay.sampling.sampler import DAMAGED_STATE, Sampler, parts_of
 from marl_replay.sampling.selectors import FOREIGN_INDEX, NO_PRIORITIES, checked_update
@@ -96,9 +96,7 @@ class Mix:
     def _draw(self, batch_size: int, length: int | None, burn_in: int) -> Batch:
         """It takes no lock of its own. Of threads that draw at once, one may lose its remainders."""
         if not self._is_checked:
-            first, *others = self._parts
-            for other in others:
-                check_joinable(first.layout, other.layout, (first.fetcher.device, other.fetcher.device))
+            check_alike(self._parts)
             self._is_checked = True
         shares = list(self._shares)
         # One `Normalize` for all treats each draw alike, so it may as well see the whole batch.

@@ -11,13 +11,37 @@ from typing import Any
 
 import numpy as np
 
-from marl_replay.batch import Batch, like, values_of, where
+from marl_replay.batch import Batch, Normalize, check_joinable, like, values_of, where
 from marl_replay.sampling.gather import Block, GatherPlan
 from marl_replay.sampling.picks import Picks
 from marl_replay.sampling.sampler import SamplerParts
 from marl_replay.sampling.selectors import Prioritized
 
 _MOST_PLANS = 256
+_MAY_DIFFER = frozenset(["extras", "_next_age"])
+_MASKS = frozenset(["action_mask", "next_action_mask"])
+
+
+def check_alike(sources: Sequence[SamplerParts]) -> None:
+    """Refuse what can be told without a batch, so that a store that is still empty fails now and not in mid-run."""
+    first = sources[0]
+    for number, other in enumerate(sources[1:], 1):
+        pair = (first, other)
+        problem = f"Samplers 0 and {number} of this Mix do not fit together"
+        try:
+            check_joinable(first.layout, other.layout, (first.fetcher.device, other.fetcher.device))
+        except ValueError as error:
+            raise ValueError(f"{problem}. {error}") from None
+        if not all(isinstance(parts.options["transform"], Normalize | None) for parts in pair):
+            continue  # It may add or drop any field.
+        odd = (first.fetcher.field_names() ^ other.fetcher.field_names()) - _MAY_DIFFER
+        if not all(parts.drawable.rings.started for parts in pair):  # The first begin may bring masks.
+            odd -= _MASKS
+        if odd:
+            names = ", ".join(sorted(name.lstrip("_") for name in odd))
+            raise ValueError(
+                f"{problem}: only one has {names}. Give both the same options, or drop fields with a transform."
+            )
 
 
 class SharedBlock:
@@ -90,7 +114,11 @@ def joined(by_source: Sequence[Sequence[Batch]], weighted: bool) -> Batch:
             if part.weight is not None:
                 part.weight = _to_mean_1(part.weight)
             parts.append(part)
-    batch = Batch.concatenate(parts)
+    try:
+        batch = Batch.concatenate(parts)
+    except ValueError as error:
+        advice = "A sampler's transform= can change its batches."
+        raise ValueError(f"The samplers of this Mix do not fit together. {error} {advice}") from None
     values = values_of(batch)
     if values.layout.store is not None:
         values.layout = dataclasses.replace(values.layout, store=None)

@@ -1,7 +1,7 @@
 """How many draws of a batch each source of a `Mix` gets."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from marl_replay.schema import to_numpy
@@ -11,7 +11,7 @@ def checked_shares(shares: Iterable[float], sources: int) -> tuple[float, ...]:
     """They sum to 1."""
     given: Any = shares
     try:
-        array = to_numpy(given if hasattr(given, "shape") else list(given))
+        array = to_numpy(given if hasattr(given, "shape") or isinstance(given, Mapping) else list(given))
     except (TypeError, ValueError):
         array = to_numpy([])
     values = array.astype(float).tolist() if array.shape == (sources,) and array.dtype.kind in "iuf" else [-1]

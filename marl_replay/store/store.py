@@ -390,7 +390,7 @@ class Store(Views):
         """Copy whole episodes, each into the lane with the fewest rows written of those without an open life.
 
         A store's open episodes arrive truncated. Those whose start is gone are left out, with a warning. An extra or
-        a state that this store does not declare is not copied.
+        a state that this store does not declare is not copied. A full store gives up its oldest rows.
 
         Args:
             fill: a value for each extra that the source lacks.

@@ -173,6 +173,7 @@ def test_groups_are_dict_observations_and_integer_actions_get_a_space_with_a_war
         ({"rewards": None}, "No array is called 'rewards'.* The file has 'observations'"),
         ({"obs": np.zeros(6)}, "Both 'observations' and 'obs' may be obs"),
         ({"terminals": None, "dones": np.zeros(6)}, "'dones' may mark terminations"),
+        ({"states": np.zeros(6)}, "'states' needs a next_state.* --array state="),
         ({"rewards": np.zeros(5)}, "reward of 'agent_0' has 5 rows"),
         ({"terminals": np.full(6, 0.5)}, "terminated of 'agent_0' is 0.5 in row 0"),
     ],
@@ -189,6 +190,17 @@ def test_an_array_without_a_known_meaning_is_kept_with_a_warning(tmp_path):
         assert list(from_d4rl(file).extra_spaces) == ["qpos", "time_outs"]
 
 
+def test_an_array_of_another_length_and_many_guessed_agents_are_warnings(tmp_path):
+    by_episode = dict.fromkeys(["state", "next_state", "action", "reward", "terminal"], np.ones((4, 25)))
+
+    with pytest.warns(UserWarning, match="'time_outs' has no row of numbers for each step"):
+        from_d4rl(written(tmp_path / "short.npz", like_d4rl(time_outs=np.zeros(5))))
+    with pytest.warns(UserWarning, match="read as 25 agents"):
+        store = from_d4rl(written(tmp_path / "episodes.npz", by_episode), names={"obs": "state"})
+
+    assert store.state_space is None and mr.JointSampler(store).all().next_obs.all()
+
+
 class Trap:
     def __init__(self, file):
         self.file = file
@@ -200,7 +212,7 @@ class Trap:
 def test_no_pickle_is_loaded(tmp_path):
     objects = np.array([Trap(str(tmp_path / "loaded"))] * 6)
 
-    with pytest.warns(UserWarning, match="'infos' was not read"):
+    with pytest.warns(UserWarning, match="'infos' (was not read|has no row)"):
         assert len(from_d4rl(written(tmp_path / "spare.npz", like_d4rl(infos=objects)))) == 6
     with pytest.warns(UserWarning, match="'timeouts' was not read"), pytest.raises(ValueError, match="truncated"):
         from_d4rl(written(tmp_path / "needed.npz", like_d4rl(timeouts=objects)))
@@ -223,6 +235,7 @@ def test_the_command_imports_a_vault_and_warns_in_one_line(write_vault, tmp_path
 
     with imported(tmp_path, vault, "--uid", "Good", "--agents", "x", "y", "--on-disk", "--array", "state=") as store:
         assert (store.agents, len(store), store.state_space) == (["x", "y"], 8, None)
+        assert list(store.extra_spaces) == ["score"]
 
     printed = capsys.readouterr()
     assert "Saved 8 steps of 2 agents" in printed.out

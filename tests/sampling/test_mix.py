@@ -134,7 +134,9 @@ def test_without_a_step_in_any_sampler_that_has_a_share_there_is_not_enough_data
     assert mix.shares == (0.75, 0.25) and len(mix) == 4
 
 
-@pytest.mark.parametrize("shares", [[1], [1, -1], [0, 0], [1, np.nan], [1, np.inf], ["a", "b"], 0.5, None, {0: 1}])
+@pytest.mark.parametrize(
+    "shares", [[1], [1, -1], [0, 0], [1, np.nan], [1, np.inf], ["a", "b"], 0.5, None, {0: 1, 1: 1}]
+)
 def test_shares_that_make_no_sense_are_refused(shares):
     with pytest.raises(ValueError, match="shares must be a number for each of the 2 samplers"):
         mr.Mix([sampler_of(0), sampler_of(10)], shares)
@@ -180,8 +182,10 @@ def test_other_shapes_are_refused_at_once_and_other_differences_at_the_first_dra
     with_history = mr.Mix([sampler_of(0), mr.AgentSampler(numbers_store(), history=2)], [1, 1])
     with pytest.raises(ValueError, match="differ in history"):
         with_history.sample(2)
-    with pytest.raises(ValueError, match="return_to_go"):
-        mr.Mix([sampler_of(0), sampler_of(10, return_to_go=True)], [1, 1]).sample(2)
+    with pytest.raises(ValueError, match=r"Samplers 0 and 1 .* only one has next_state, state"):
+        mr.Mix([sampler_of(0), mr.AgentSampler(numbers_store(state_space=spaces.Discrete(2)))], [1, 1]).sample(2)
+    with pytest.raises(ValueError, match=r"this Mix do not fit together.* return_to_go"):
+        mr.Mix([sampler_of(0), sampler_of(10, return_to_go=True, transform=as_it_is)], [1, 1]).sample(2)
 
 
 def test_a_batch_has_the_extras_that_all_of_its_sources_have():

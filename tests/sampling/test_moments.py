@@ -144,6 +144,15 @@ def test_normalize_refuses_moments_that_do_not_fit(given_moments, message):
         mr.AgentSampler(one_life([1, 2]), transform=mr.Normalize(given_moments)).all()
 
 
+@pytest.mark.parametrize("device", [None, "cpu"])
+def test_normalize_makes_no_infinity_of_a_float16(device):
+    store = one_life([100, 0], ends="terminated", seen=spaces.Box(0, 100, (), np.float16))
+    sampler = mr.AgentSampler(store, device=device)
+    sampler.transform = mr.Normalize(sampler.moments())
+
+    assert sampler.all().next_obs.tolist() == [-65504]
+
+
 def test_stats_count_the_valid_steps_that_were_drawn_and_are_saved():
     store = live(numbers_store(["a", "b"]), [0, 1, 2, 3, 4])
     sampler = mr.AgentSampler(store, "a", selector=mr.Subset([mr.AgentSampler(store, "a").indices()[2]]))

@@ -210,13 +210,18 @@ def without_final_observations(store, lives):
             zeros = cast(store.observation_spaces[life.agent], None)
             no_mask = tree(np.zeros_like, life.masks[-1]) if life.masks[-1] is not None else None
             left.append(replace(life, o=[*life.o[:-1], zeros], masks=[*life.masks[:-1], no_mask]))
+    # A final state is known only if somebody else has it too.
+    known = {life.row + t for life in left for t in range(life.T + (life.end == "truncated"))}
+    for life in left:
+        if life.row + life.T not in known and store.state_space is not None:
+            life.states = [*life.states[:-1], cast(store.state_space, None)]
     return left
 
 
 @FEWER
 @given(traits=traits(), seed=SEEDS)
 def test_arrays_without_next_obs_invent_nothing_to_bootstrap_from(traits, seed):
-    play, episodes = recorded(traits | {"state": False}, seed)
+    play, episodes = recorded(traits, seed)
     episodes = [in_order(play.agents, part) for lives in episodes for part in unbroken(lives)]
     arrays = as_arrays(play.store, side_by_side(play.agents, episodes))
     arrays = {name: value for name, value in arrays.items() if not name.startswith("next_")}

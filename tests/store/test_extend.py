@@ -98,6 +98,11 @@ def test_a_source_that_does_not_fit_is_refused_before_anything_is_stored(options
     assert not store.rings.started
 
 
+def test_a_list_of_stores_is_refused():
+    with pytest.raises(TypeError, match=r"takes one Store, .* but got an iterable with a Store"):
+        numbers_store().extend([three_episodes()])
+
+
 def test_it_is_refused_if_every_lane_has_an_open_life_or_masks_would_be_lost():
     store = one_life([1, 2])
     masked = numbers_store()

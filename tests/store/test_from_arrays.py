@@ -57,6 +57,24 @@ def test_an_agent_flagged_early_is_dead_until_all_are_and_its_rows_may_hold_anyt
     assert mr.JointSampler(store).all().next_state.tolist() == [6, 7, 0, 0]
 
 
+@pytest.mark.filterwarnings("ignore:Without next_obs")
+@pytest.mark.parametrize("dying", [0, 1])
+def test_the_final_state_of_a_truncated_life_is_kept_when_another_terminates_there(dying):
+    terminated = np.zeros((4, 2))
+    terminated[2, dying] = 1
+
+    store = from_numbers(np.ones((4, 2)), terminated, agents=AGENTS, state=[10, 11, 12, 13])
+
+    assert mr.JointSampler(store).all().next_state.tolist() == [11, 12, 13]
+
+
+def test_rows_that_hardly_ever_follow_each_other_are_single_steps_with_a_warning():
+    interleaved = np.arange(100).reshape(2, 50).T.ravel()
+
+    with pytest.warns(UserWarning, match="In 99 of 100 rows, next_obs is not the following obs"):
+        assert len(lives(from_numbers(interleaved, np.zeros(100), next_obs=interleaved + 1))) == 100
+
+
 def test_alive_lets_an_agent_join_late_and_leave_without_a_flag():
     obs = np.array([[1, 0], [2, 7], [3, 0], [4, 9]])
 
@@ -127,8 +145,9 @@ def with_value(name, value):
     [
         ({"action_space": None}, "action of 'a' holds integers. Pass action_space="),
         (with_value("action", 1.5), "action of 'b' holds 1.5"),
-        (with_value("action", 3), "action of 'b' holds 3, which is outside"),
-        (with_value("reward", np.nan), "reward of 'b' is nan"),
+        (with_value("action", 3), "In row 4, action of 'b' holds 3, which is outside"),
+        (with_value("reward", np.nan), "In row 4, reward of 'b' is nan"),
+        ({"reward": (0,) * 6}, "reward .* A tuple is taken for the parts of a Tuple space"),
         (with_value("reward", 1e300), "reward of 'b' holds 1e.300"),
         (with_value("truncated", 2), "truncated of 'b' is 2.0 in row 4, but a flag must be 0 or 1"),
         ({"reward": np.zeros(5)}, "reward of 'a' has 5 rows, but obs of 'a' has 6"),
@@ -142,7 +161,7 @@ def with_value(name, value):
         ({"action_mask": np.ones((6, 2, 3))}, "action_mask needs next_action_mask"),
         ({"extras": {"value": np.zeros((7, 2))}}, "extra 'value' of 'a' has 7 rows"),
         ({"capacity": 7}, "need a capacity of 8"),
-        ({name: array[:0] for name, array in clean().items()}, "hold no step"),
+        ({name: array[:0] for name, array in clean().items()}, "have no row"),
     ],
 )
 def test_what_is_ambiguous_or_wrong_is_named_and_leaves_no_files(tmp_path, change, message):

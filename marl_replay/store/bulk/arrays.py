@@ -26,7 +26,7 @@ from marl_replay.store.bulk.fields import ArrayField, part_of
 from marl_replay.store.bulk.fitting import fitted
 from marl_replay.store.bulk.marking import lives_in
 from marl_replay.store.bulk.placing import place
-from marl_replay.store.bulk.writing import OBSERVED, Leaves, Values, Wanted, specs_of, write_lives
+from marl_replay.store.bulk.writing import OBSERVED, Leaves, Values, Wanted, check_lives, specs_of, write_lives
 
 _SCALARS = ("reward", "terminated", "truncated", "alive")
 _NAMES = {"obs": "obs", "mask": "action_mask", "state": "state", "action": "action", "reward": "reward"}
@@ -53,6 +53,8 @@ def read_arrays(arrays: Arrays, new_store: Callable[..., Any], options: dict[str
     fields = _fields(arrays, agents, turn_based)
     extras = _extras(arrays, agents)
     rows = _rows_by_agent([*fields.values(), *extras.values()], len(agents), turn_based)
+    if not any(rows):
+        raise refusal("These arrays have no row")
     observation_spaces = _spaces(fields["obs"], arrays.observation_space, "observation_space", agents)
     action_spaces = _spaces(fields["action"], arrays.action_space, "action_space", agents)
     if arrays.action_space is None:
@@ -77,12 +79,15 @@ def read_arrays(arrays: Arrays, new_store: Callable[..., Any], options: dict[str
 
     store = new_store(observation_spaces, action_spaces, arrays.capacity or needed, **options)
     rings: Rings = store.rings
+    source = _ArraySource(schema, fields, extras)
     try:
         with rings.lock_for_writing():
             rings.adopt_masks(schema.info_masks)
-            write_lives(rings, placement, _ArraySource(schema, fields, extras), arrays.progress)
-    except BaseException:
+            write_lives(rings, placement, source, arrays.progress)
+    except BaseException as error:
         discard_on_disk(rings)
+        if isinstance(error, ValueError):  # A commit does not know which row it has refused.
+            check_lives(schema, placement, source, names_row=True)
         raise
     return store
 

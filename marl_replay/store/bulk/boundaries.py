@@ -24,6 +24,7 @@ _RESULT = np.dtype(
         ("episodes", np.int64),
         ("final_rows", np.int64),
         ("dead_rows", np.int64),
+        ("jumps", np.int64),
         ("fault", np.int64),
         ("row", np.int64),
         ("agent", np.int64),
@@ -39,6 +40,8 @@ class Boundaries(NamedTuple):
     """How many rows are no step for somebody, since they have to serve as a final observation."""
     dead_rows: int
     """How many rows have an agent that is not alive."""
+    jumps: int
+    """How many episodes end only because the following row does not go on from them."""
     fault: int
     """0, or the bit of what is wrong. The next two then say where."""
     row: int
@@ -93,6 +96,7 @@ def _find(
             is_cut |= not leaves and mark & JUMPS != 0
             all_terminate &= mark & TERMINATED != 0
         ends_episode = is_cut or leaving == living
+        result.jumps += is_cut and not is_last
         result.dead_rows += living < agents
 
         is_final_row = False

@@ -101,7 +101,8 @@ def _listed(source: Any) -> list[Episode]:
     episodes = list(source) if isinstance(source, Iterable) else [source]
     for episode in episodes:
         if not isinstance(episode, Episode):
-            raise TypeError(f"extend takes a Store or an iterable of mr.Episode, but got a {type(episode).__name__}.")
+            found = f"{'an iterable with ' * (episode is not source)}a {type(episode).__name__}"
+            raise TypeError(f"extend takes one Store, or an iterable of mr.Episode, but got {found}.")
     return episodes
 
 

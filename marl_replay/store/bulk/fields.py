@@ -49,6 +49,9 @@ class ArrayField:
         if isinstance(value, Mapping):
             return {key: self._as_tree(part) for key, part in value.items()}
         if isinstance(value, tuple):
+            if any(map(np.isscalar, value)):
+                advice = "A tuple is taken for the parts of a Tuple space, so give a list or an array"
+                raise refusal(f"{self.name} is a tuple of numbers. {advice}")
             return tuple(map(self._as_tree, value))
         if value is None:
             return None

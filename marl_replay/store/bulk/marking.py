@@ -24,6 +24,7 @@ _FLAGS = {
     "terminated": (boundaries.TERMINATED, boundaries.BAD_TERMINATED),
     "truncated": (boundaries.TRUNCATED, boundaries.BAD_TRUNCATED),
 }
+_ROWS_TO_JUDGE_BY = 100
 _CALLER = 4
 """The `stacklevel` of the call of `Store.from_arrays`."""
 
@@ -45,7 +46,13 @@ def lives_in(schema: Schema, fields: Fields, pairs: Pairs, rows: Sequence[int], 
     if found.final_rows:
         warnings.warn(
             f"Without next_obs, the last row of a truncated life is its final observation, and no step. "
-            f"That holds for {found.final_rows} of {max(rows)} rows.",
+            f"That holds for {found.final_rows} of {max(rows)} rows. One that ends an episode is a step for nobody.",
+            stacklevel=_CALLER,
+        )
+    if max(rows) >= _ROWS_TO_JUDGE_BY and found.jumps > 0.9 * max(rows):
+        warnings.warn(
+            f"In {found.jumps} of {max(rows)} rows, next_obs is not the following obs, so nearly every step is an "
+            "episode of its own. For history and n-step returns, each episode's rows must follow each other.",
             stacklevel=_CALLER,
         )
     if turn_based and found.dead_rows and fields["obs"].is_by_agent and "alive" not in fields:

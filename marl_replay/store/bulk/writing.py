@@ -50,16 +50,30 @@ def specs_of(schema: Schema, agent: int) -> dict[str, SpaceSpec]:
     return {"reward": _REWARD} | {kind: spec for kind in LABELS if (spec := schema.specs[kind][agent])}
 
 
-def check_lives(schema: Schema, placement: Placement, source: Source) -> None:
-    """Raise what `write_lives` would, and store nothing."""
+def check_lives(schema: Schema, placement: Placement, source: Source, names_row: bool = False) -> None:
+    """Raise what `write_lives` would, and store nothing. `names_row` is for a source whose rows the user knows."""
     for _, _, all_wanted in _pieces(schema, placement):
         for wanted, values in zip(all_wanted, source(all_wanted), strict=True):
-            agent = schema.agents[wanted.agent]
-            is_step = wanted.is_step()
-            check_action(schema.specs["action"][wanted.agent], [leaf[is_step] for leaf in values.rows["action"]], agent)
-            rewards = values.rows["reward"][0][is_step]
-            if not np.isfinite(rewards).all():
-                raise refusal(f"reward of {agent!r} is {rewards[~np.isfinite(rewards)][0]}, not a finite float32")
+            steps = np.flatnonzero(wanted.is_step())
+            if _problem(schema, wanted.agent, values, steps) is None:
+                continue
+            while len(steps) > 1:
+                first, second = np.array_split(steps, 2)
+                steps = first if _problem(schema, wanted.agent, values, first) else second
+            where = f"In row {wanted.start + steps[0]}, " if names_row else ""
+            raise ValueError(f"{where}{_problem(schema, wanted.agent, values, steps)}") from None
+
+
+def _problem(schema: Schema, agent: int, values: Values, steps: np.ndarray) -> ValueError | None:
+    """With the actions or rewards of these rows."""
+    name = schema.agents[agent]
+    try:
+        check_action(schema.specs["action"][agent], [leaf[steps] for leaf in values.rows["action"]], name)
+    except ValueError as error:
+        return error
+    rewards = values.rows["reward"][0][steps]
+    bad = rewards[~np.isfinite(rewards)]
+    return refusal(f"reward of {name!r} is {bad[0]}, not a finite float32") if len(bad) else None
 
 
 def write_lives(rings: Rings, placement: Placement, source: Source, progress: bool = False) -> None:
