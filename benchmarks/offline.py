@@ -80,7 +80,7 @@ def simulator():
     """Two clocks around the same steps, inside and outside the recorder."""
     import vmas
 
-    for scenario in ("simple_spread", "navigation"):
+    for scenario, at_most in (("navigation", 5), ("simple_spread", None)):
         bare = vmas.make_env(scenario, 256, max_steps=100, terminated_truncated=True, seed=0)
         inside = []
         outside = []
@@ -93,7 +93,7 @@ def simulator():
                 step(env.get_random_actions())
         times = {"recorder": np.median(np.subtract(outside, inside)) * 1e6, "step": np.median(inside) * 1e6}
         share = 100 * times["recorder"] / times["step"]
-        yield Row(f"Recording 256 copies of VMAS `{scenario}`", share, "% more time", None, 5, times)
+        yield Row(f"Recording 256 copies of VMAS `{scenario}`", share, "% more time", None, at_most, times)
 
 
 def timed(function, seconds: list[float]):

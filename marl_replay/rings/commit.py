@@ -17,7 +17,7 @@ from marl_replay.kernels import (
     unsigned,
 )
 from marl_replay.rings.pending import BEGIN, CHAIN, CLEAR, END, RESUME, PendingArrays, PendingWrites, no_episode
-from marl_replay.rings.rows import CURSOR, RingArrays
+from marl_replay.rings.rows import CURSOR, RingArrays, position_of
 from marl_replay.schema import (
     ACTED_BEFORE,
     EPISODE_NUMBER,
@@ -38,6 +38,8 @@ _BAD_REWARD = 3
 _BAD_ACTION = 4
 _FAULTS = 8
 
+_RINGS_IN_CACHE = 256  # Of more, the newest rows have left the fastest cache since the last commit.
+_WRITES_AHEAD = 3
 _CURSOR_NBYTES = CURSOR.itemsize
 _HEADER_NBYTES = HEADER.itemsize
 _writable_header_at = record_reader(HEADER, writes=True)
@@ -171,6 +173,18 @@ def _append_rows(rings: RingArrays, cursors: np.ndarray, pending: PendingArrays,
     lane.steps_ever += steps_added if turn_based else min(steps_added, 1)
 
 
+@helper
+def _prefetch_newest_rows(rings: RingArrays, cursors: np.ndarray) -> None:
+    for agent in range(len(cursors)):
+        headers = rings.columns[agent, 0]
+        newest = (
+            headers.address + position_of(cursors[agent], rings.ring_size, cursors[agent].head - 1) * headers.stride
+        )
+        prefetch(newest)
+        prefetch(newest + 64)
+        prefetch(newest + headers.stride + 16)
+
+
 @kernel
 def commit(rings: RingArrays, pending: PendingArrays, writes: int) -> int:
     """Apply the first `writes` pending writes, each to a lane of its own.
@@ -197,6 +211,8 @@ def commit(rings: RingArrays, pending: PendingArrays, writes: int) -> int:
     for write in range(writes):
         operation = pending.operation[write]
         cursors = rings.cursors[unsigned(pending.lane[write])]
+        if writes * agents > _RINGS_IN_CACHE and write + _WRITES_AHEAD < writes:
+            _prefetch_newest_rows(rings, rings.cursors[unsigned(pending.lane[write + _WRITES_AHEAD])])
         if operation <= END or operation == RESUME:
             _append_rows(rings, cursors, pending, write, turn_based)
             continue

@@ -1,5 +1,7 @@
 """Recording VMAS, which steps many copies as one batch of tensors and resets none by itself: one lane per copy."""
 
+import contextlib
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,15 +18,22 @@ class _VmasRecorder(Recorder):
     """A copy that has ended goes on moving with the others, but is not recorded until it is reset."""
 
     def __init__(self, env: Any, store: Store, lane: int, agents: list[Agent]) -> None:
+        import torch
+
         super().__init__(env, store, lane, agents)
         self._simulator = simulator_of(env)
         self._names = [agent.name for agent in self._simulator.agents]
         copies = self._simulator.num_envs
         self._lanes = range(lane, lane + copies)
-        self._ages = np.zeros(copies)
+        self._ages = np.zeros(copies, np.float32)
         """What the simulator's `steps` must be, unless somebody has reset or stepped it past the recorder."""
         self._unseen = np.zeros(copies, bool)
         """The copies that were reset, but whose first observation has not been asked for yet."""
+        self._all_go_on = False
+        """Whether every lane of the store is a copy's, and is known to be in an episode."""
+        schema = store.rings.schema
+        self._can_stack = agents == self._names == store.agents and len(schema.groups) == 1
+        self._stack = torch.stack
 
     def set_extras(self, extras: Mapping[Any, Any]) -> None:
         """Give the next step's extras, `{agent: {name: [copies, ...]}}`. Those left out are read from its infos."""
@@ -54,38 +63,59 @@ class _VmasRecorder(Recorder):
         self.store.begin_batch(by_agent, lanes=lanes)
         self._ages[copies] = 0
         self._unseen[copies] = False
+        self._all_go_on = len(self._lanes) == self.store.lanes and self._is_open().all() and not self._unseen.any()
 
     def _begin_unseen(self) -> None:
         if self._unseen.any():
             (observations,) = self._simulator.get_from_scenario(True, False, False, False)
             self._begin(observations, self._unseen.copy())
 
-    def _copy_actions(self, actions: Any) -> dict[Agent, Tree]:
+    def _for_store(self, label: str, values: Any) -> Tree:
+        """One new array `[copies, agents, ...]` if that can be, which is much faster to store. Otherwise a dict."""
+        parts = values if type(values) is list and self._can_stack else list(self._by_agent(label, values).values())
+        if self._can_stack and len(parts) == len(self._names):
+            with contextlib.suppress(TypeError, RuntimeError):  # They are no tensors, or differ in shape.
+                return to_numpy(self._stack(parts, 1))
+        return self._by_agent(label, values)
+
+    def _copy_actions(self, actions: Any) -> Tree:
         """VMAS changes its input in place. It also needs proper actions for the copies that have ended."""
-        moves = {}
-        for agent, action in self._by_agent("action", actions).items():
-            spec = self._action_specs[agent]
-            arrays = [array.copy() for array in convert(spec, action, "action", (agent,), (len(self._lanes),))]
-            check_action(spec, arrays, agent)
-            moves[agent] = spec.build(arrays)
-        return moves
+        stacked = self._for_store("action", actions)
+        if type(stacked) is np.ndarray:
+            with contextlib.suppress(ValueError):  # The loop below finds whose it is.
+                return self._checked_action(self._names[0], stacked, (len(self._lanes), len(self._names)))
+        by_agent = self._by_agent("action", actions).items()
+        return {agent: copy.deepcopy(self._checked_action(agent, own, (len(self._lanes),))) for agent, own in by_agent}
+
+    def _checked_action(self, agent: Agent, action: Any, lead: tuple[int, ...]) -> Tree:
+        spec = self._action_specs[agent]
+        arrays = convert(spec, action, "action", (agent,), lead)
+        check_action(spec, arrays, agent)
+        return spec.build(arrays)
 
     def step(self, actions: Any) -> Any:
         self._check_ready()
         return self._attempt(self._step, actions, self._copy_actions(actions))
 
-    def _step(self, actions: Any, moves: dict[Agent, Tree]) -> Any:
-        self._begin_unseen()
-        if (to_numpy(self._simulator.steps) != self._ages).any():
+    def _step(self, actions: Any, moves: Tree) -> Any:
+        if not self._all_go_on:
+            self._begin_unseen()
+        if to_numpy(self._simulator.steps).tobytes() != self._ages.tobytes():
             raise refusal("VMAS was reset or stepped past the recorder, which would join episodes. Call the recorder's")
         observations, rewards, terminations, truncations, infos = result = self.env.step(actions)
         self._ages += 1
-        is_open = self._is_open()
-        if is_open.any():
-            outcome = (self._by_agent("observation", observations), self._by_agent("reward", rewards))
-            extras = self._all_extras(infos) if self._extra_specs else {}
-            lanes, *arrays, extras = self._of_copies(is_open, moves, *outcome, terminations, truncations, extras)
+        flags = [
+            to_numpy(own)[:, None].repeat(len(self.store.rings.schema.agents), 1) for own in (terminations, truncations)
+        ]
+        arrays = [moves, self._for_store("observation", observations), self._for_store("reward", rewards), *flags]
+        extras = self._all_extras(infos) if self._extra_specs else None
+        if self._all_go_on:
+            self.store.add_batch(*arrays, extras=extras)
+        else:
+            lanes, *arrays, extras = self._of_copies(self._is_open(), *arrays, extras or {})
             self.store.add_batch(*arrays, extras=extras, lanes=lanes)
+        if any(map(np.count_nonzero, flags)):
+            self._all_go_on = False
         return result
 
     def _all_extras(self, infos: Any) -> dict[Agent, dict[str, Tree]]:
@@ -134,18 +164,19 @@ class VmasRecorder(_VmasRecorder, _Proxy):
     ) -> Any:
         """Without `return_observations`, they are fetched once, when no copy that has ended is left to reset."""
         self._check_ready()
-        copy = whole_number("index", to_numpy(index).item(), 0)
-        if copy >= len(self._lanes):
-            raise ValueError(f"index must be below {len(self._lanes)}, the number of copies, but is {copy}.")
+        number = whole_number("index", to_numpy(index).item(), 0)
+        if number >= len(self._lanes):
+            raise ValueError(f"index must be below {len(self._lanes)}, the number of copies, but is {number}.")
         wanted = (return_observations, return_info, return_dones)
         extras = self._extras
-        result = self._attempt(self._reset, copy, lambda: self.env.reset_at(index, *wanted), wanted)
+        result = self._attempt(self._reset, number, lambda: self.env.reset_at(index, *wanted), wanted)
         self._extras = extras
         return result
 
     def _reset(self, copies: int | slice, reset: Any, wanted: tuple[bool, bool, bool]) -> Any:
         result = reset()
         self._unseen[copies] = True
+        self._all_go_on = False
         has_observations, *has_more = wanted
         if has_observations:
             self._begin(result[0] if any(has_more) else result, self._unseen.copy())
