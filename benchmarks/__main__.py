@@ -24,8 +24,11 @@ PARTS = {
     "hindsight": "hindsight",
     **dict.fromkeys(("add", "recording", "saving", "first_batch"), "writing"),
     **dict.fromkeys(("arrays", "mixing", "simulator"), "offline"),
+    **dict.fromkeys(("sb3", "torchrl", "agilerl"), "trainers"),
     "shards": "shards",
 }
+AGILERL_PYTHON = ROOT / ".venv/agilerl/bin/python"
+"""AgileRL's pins exclude the other peers, so `make bench` gives it an environment of its own."""
 LIBRARIES = (
     "numpy",
     "numba",
@@ -46,6 +49,7 @@ ONE_THREAD = {
     "JAX_CPU_ENABLE_ASYNC_DISPATCH": "0",
     "XLA_FLAGS": "--xla_cpu_multi_thread_eigen=false intra_op_parallelism_threads=1",
     "SDL_VIDEODRIVER": "dummy",
+    "WANDB_MODE": "disabled",
 }
 
 
@@ -70,6 +74,7 @@ def write_docs(rows: list[Row], versions: dict[str, str]) -> None:
     replace_section(ROOT / "docs/performance.md", "table", "\n".join([*table, "", machine]))
 
     raced = [row for row in rows if row.meaning.startswith("times as fast") and ", of " not in row.work]
+    raced = [row for row in raced if not row.work.startswith("In ")]
     axes = Figure(figsize=(8, 4.8), layout="constrained").subplots()
     for peer, marker in zip(("cpprb", "SB3", "TorchRL", "Tianshou", "Flashbax"), "osD^v", strict=True):
         points = [(row.measured[peer] / row.measured[OURS], -y) for y, row in enumerate(raced) if peer in row.measured]
@@ -94,11 +99,15 @@ def main() -> None:
     folder = ROOT / "runs/bench"
     folder.mkdir(parents=True, exist_ok=True)
     for name in args.only:  # A process each, so that one part's gigabytes are gone before the next begins.
-        command = [sys.executable, "-W", "ignore", "-m", "benchmarks", "--part", name, folder / f"{name}.json"]
+        python = AGILERL_PYTHON if name == "agilerl" else sys.executable
+        command = [python, "-W", "ignore", "-m", "benchmarks", "--part", name, folder / f"{name}.json"]
         subprocess.run(command, check=True, env={**os.environ, **ONE_THREAD}, cwd=ROOT)
     parts = [folder / f"{name}.json" for name in PARTS]
     rows = [Row(**row) for part in parts if part.exists() for row in json.loads(part.read_text())]
     versions = {name: importlib.metadata.version(name) for name in LIBRARIES}
+    ask = [AGILERL_PYTHON, "-c", "import importlib.metadata as m; print(m.version('agilerl'), end='')"]
+    if (folder / "agilerl.json").exists():
+        versions["agilerl"] = subprocess.run(ask, check=True, capture_output=True, text=True).stdout
     results = [{**dataclasses.asdict(row), "met": row.met} for row in rows]
     (ROOT / "runs/bench.json").write_text(
         json.dumps({"hardware": hardware(), "versions": versions, "results": results}, indent=1)

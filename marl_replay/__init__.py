@@ -1,5 +1,6 @@
 """Replay memory for multi-agent reinforcement learning on PettingZoo."""
 
+from marl_replay import integrations
 from marl_replay.batch import Batch, Normalize, gae, lambda_return
 from marl_replay.errors import CheckpointError, NotEnoughData
 from marl_replay.rings import ColumnStorage
@@ -46,6 +47,7 @@ __all__ = [
     "Subset",
     "delay_observations",
     "gae",
+    "integrations",
     "lambda_return",
     "record",
 ]

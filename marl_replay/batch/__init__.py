@@ -11,6 +11,7 @@ from marl_replay.batch.layout import BatchLayout, Member
 from marl_replay.batch.normalizing import Normalize
 from marl_replay.batch.orders import Orders
 from marl_replay.batch.returns import gae, lambda_return
+from marl_replay.batch.tensordict import as_team_windows
 from marl_replay.batch.values import ByAgent, FieldValues
 from marl_replay.batch.vectors import flatten
 
@@ -28,6 +29,7 @@ __all__ = [
     "Member",
     "Normalize",
     "Orders",
+    "as_team_windows",
     "check_joinable",
     "flatten",
     "gae",

@@ -128,7 +128,12 @@ def _team_fields(values: FieldValues) -> dict[str, Any]:
         then["reward"] = ((values["reward"] * alive).sum(0) / alive.sum(0).clamp(min=1))[..., None]
     now = {**_draw_fields(values), **_entries(values, state="state")}
     if values.layout.n_step > 1:
-        from marl_replay.batch.team_windows import TeamWindows
-
-        now[_STEPS] = values["window"][0, ..., None].long().as_subclass(TeamWindows)
+        now[_STEPS] = as_team_windows(values["window"][0, ..., None].long())
     return {**now, "next": then}
+
+
+def as_team_windows(steps: Array) -> Array:
+    """The root's `steps_to_next_obs`, for the team's reward and for a group's."""
+    from marl_replay.batch.team_windows import TeamWindows
+
+    return steps.as_subclass(TeamWindows)

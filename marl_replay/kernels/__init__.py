@@ -36,6 +36,7 @@ from marl_replay.kernels.objects import (
     dict_item,
     dict_size,
     error_occurred,
+    list_item,
     object_at,
 )
 from marl_replay.kernels.parameters import ArrayOf, Bound, Bytes, Floats, Integers, Object, Parts, Record, Records
@@ -64,6 +65,7 @@ __all__ = [
     "fence",
     "helper",
     "kernel",
+    "list_item",
     "load_f32",
     "load_f64",
     "load_i64",

@@ -12,6 +12,7 @@ array_at = record_reader(ARRAY, writes=False)
 
 dict_item: Any = types.ExternalFunction("PyDict_GetItem", types.int64(types.int64, types.int64))
 dict_size: Any = types.ExternalFunction("PyDict_Size", types.int64(types.int64))
+list_item: Any = types.ExternalFunction("PyList_GetItem", types.int64(types.int64, types.int64))
 as_int: Any = types.ExternalFunction("PyLong_AsLongLong", types.int64(types.int64))
 as_float: Any = types.ExternalFunction("PyFloat_AsDouble", types.float64(types.int64))
 error_occurred: Any = types.ExternalFunction("PyErr_Occurred", types.int64())

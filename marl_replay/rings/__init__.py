@@ -12,6 +12,7 @@ from marl_replay.rings.copying import (
     restore,
     set_cursors,
 )
+from marl_replay.rings.fast_path import ArrayFinder
 from marl_replay.rings.index import agent_of, count_of, encode_index, lane_of
 from marl_replay.rings.pages import sparse_zeros, use_huge_pages, zeros
 from marl_replay.rings.pending import (
@@ -43,9 +44,10 @@ from marl_replay.rings.rows import (
 )
 from marl_replay.rings.soundness import find_damage
 from marl_replay.rings.storage import ColumnStorage
+from marl_replay.rings.transitions import AGENT_PLACES, COLUMN_PLACES, Transitions, write_transitions
 
 __all__ = [
-    "ADD",
+    "ADD", "AGENT_PLACES", "COLUMN_PLACES", "Transitions", "write_transitions", "ArrayFinder",
     "AMEND",
     "BEGIN",
     "CHAIN",

@@ -66,7 +66,7 @@ def explain(pending: PendingWrites, code: int) -> ValueError:
 
 
 @helper
-def _find_fault(cursors: np.ndarray, pending: PendingArrays, write: int, turn_based: bool) -> int:
+def find_fault(cursors: np.ndarray, pending: PendingArrays, write: int, turn_based: bool) -> int:
     """`agent * _FAULTS + fault` for the first thing wrong with a step, or 0. `cursors` are the lane's."""
     values = pending.address + write * pending.nbytes
     limits = pending.limits
@@ -198,7 +198,7 @@ def commit(rings: RingArrays, pending: PendingArrays, writes: int) -> int:
     for write in range(writes):
         lane = unsigned(pending.lane[write])
         cursors = rings.cursors[lane]
-        fault = _find_fault(cursors, pending, write, turn_based) if pending.operation[write] <= CHAIN else 0
+        fault = find_fault(cursors, pending, write, turn_based) if pending.operation[write] <= CHAIN else 0
         if fault:
             return write * agents * _FAULTS + fault
         if settings.durable:

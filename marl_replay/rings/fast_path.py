@@ -5,7 +5,8 @@ bools. It declines anything else, and `store/from_dicts.py` then does the work a
 """
 
 import collections
-from typing import Annotated, TypeAlias
+from collections.abc import Sequence
+from typing import Annotated, Any, TypeAlias
 
 import numpy as np
 
@@ -27,6 +28,7 @@ from marl_replay.kernels import (
     error_occurred,
     helper,
     kernel,
+    list_item,
     load_f32,
     load_f64,
     load_i64,
@@ -106,6 +108,12 @@ class FastPath(Bound):
     one_group: bool
 
 
+class _Wanted(Bound):
+    known: _Known
+    arrays: _ExpectedArrays
+    addresses: Integers
+
+
 def fast_path_for(pending: PendingWrites) -> FastPath | None:
     """None, unless each agent's step is one observation array and one action array. The schema must outlive it."""
     schema = pending.schema
@@ -128,10 +136,29 @@ def _expected_arrays(pending: PendingWrites, kind: str) -> np.ndarray:
     for agent in pending.schema.numbers.values():
         (column,) = pending.schema.columns_of(agent, kind)
         leaf = column.leaf
-        dtype = np.dtype(leaf.dtype.char) if leaf.dtype.isnative else leaf.dtype  # The object that arrays share.
-        shape = leaf.shape + (0,) * (_MOST_AXES - len(leaf.shape))
-        entries.append((pending.value_offset(agent, column), leaf.nbytes, id(dtype), len(leaf.shape), shape))
+        entries.append((pending.value_offset(agent, column), leaf.nbytes, *_form(leaf.shape, leaf.dtype)))
     return np.array(entries, _EXPECTED)
+
+
+def _form(shape: tuple[int, ...], dtype: np.dtype) -> tuple[int, int, tuple[int, ...]]:
+    """The last three fields of `_EXPECTED`."""
+    shared = np.dtype(dtype.char) if dtype.isnative else dtype  # The object that arrays share.
+    return id(shared), len(shape), shape + (0,) * (_MOST_AXES - len(shape))
+
+
+class ArrayFinder:
+    """Notes the `addresses` of a list's arrays, if each is C-contiguous, of its dtype, and `[rows, *its shape]`."""
+
+    def __init__(self, shapes: Sequence[tuple[int, ...]], dtypes: Sequence[np.dtype], addresses: np.ndarray) -> None:
+        self._wanted: _Wanted | None = None
+        self._size = len(shapes)
+        if offsets_are_right() and max(map(len, shapes)) <= _MOST_AXES:
+            expected = np.array([(0, 0, *form) for form in map(_form, shapes, dtypes)], _EXPECTED)
+            self._wanted = _Wanted(known=_KNOWN, arrays=expected, addresses=addresses)
+
+    def find(self, arrays: list[Any], rows: int) -> bool:
+        is_whole_list = type(arrays) is list and len(arrays) == self._size
+        return is_whole_list and self._wanted is not None and _find_arrays.run(self._wanted, arrays, rows)
 
 
 @helper
@@ -260,4 +287,19 @@ def stage_arrays(
         values = pending.address + shift
         copy(values + action.offset, action_data + lane * action_nbytes, action_nbytes)
         copy(values + observation.offset, observation_data + lane * observation_nbytes, observation_nbytes)
+    return True
+
+
+@kernel
+def _find_arrays(wanted: _Wanted, arrays: Object, rows: int) -> bool:
+    for number in range(len(wanted.arrays)):
+        expected = wanted.arrays[number]
+        value = list_item(address_of(arrays), number)
+        data = _data_of(value, wanted.known, expected.dtype, 1 + expected.ndim, signed(0), signed(0))
+        if not data or load_i64(array_at(value).shape) != rows:
+            return False
+        for axis in range(expected.ndim):
+            if load_i64(array_at(value).shape + 8 * (1 + axis)) != expected.shape[axis]:
+                return False
+        wanted.addresses[number] = data
     return True

@@ -1,0 +1,219 @@
+"""The kernels that store whole transitions, each of which brings its observation as well as its next one.
+
+A transition *goes on* from its lane if the same agents are alive there, and see what the lane's newest rows hold. Then
+it is one `ADD`. Otherwise a `BEGIN` comes first, which truncates what was open.
+"""
+
+from typing import Annotated
+
+import numpy as np
+
+from marl_replay.kernels import (
+    ArrayOf,
+    Bound,
+    Integers,
+    Object,
+    Record,
+    copy,
+    helper,
+    kernel,
+    load_f32,
+    load_i64,
+    load_u8,
+    signed,
+)
+from marl_replay.rings.commit import commit, explain, find_fault
+from marl_replay.rings.pending import ADD, BEGIN, PendingArrays
+from marl_replay.rings.rings import Rings
+from marl_replay.rings.rows import CURSOR, RingArrays, position_of, rows_between
+from marl_replay.schema import SHARED, WITH_OBSERVATION, WITH_STEP
+
+PLACE = np.dtype(
+    [
+        ("array", np.int64),  # Its number among the call's arrays.
+        ("offset", np.int64),  # Of the first transition's value in it.
+        ("stride", np.int64),
+    ],
+    align=True,
+)
+
+AGENT_PLACES = np.dtype([(name, PLACE) for name in ("reward", "terminated", "truncated", "acts", "joins")], align=True)
+
+COLUMN_PLACES = np.dtype(
+    [
+        ("role", np.int64),  # 0 for a column that is passed over.
+        ("pending_offset", np.int64),
+        ("nbytes", np.int64),
+        ("is_compressed", np.int64),
+        ("now", PLACE),
+        ("next", PLACE),  # Of an observation or a state.
+    ],
+    align=True,
+)
+
+
+class Transitions(Bound):
+    """Where the values of one call's transitions are."""
+
+    addresses: Integers  # Of each array. They change with each call.
+    agents: Annotated[np.ndarray, ArrayOf(AGENT_PLACES)]
+    columns: Annotated[np.ndarray, ArrayOf(COLUMN_PLACES, 2)]  # Shaped like `RingArrays.columns`.
+    cursors: Annotated[np.ndarray, ArrayOf(CURSOR)]  # Room for a lane's, to check a step before its lane is ready.
+
+
+def write_transitions(rings: Rings, given: Transitions, arrays: list[np.ndarray], count: int, first_lane: int) -> None:
+    """Store all transitions, or raise and store none. Hold `lock_for_writing()`.
+
+    They are cut into one run for each lane, from `first_lane` on. The first runs take the remainder.
+    """
+    by_kernel = not (rings.storages or rings.sends_writes or rings.backend.refusal)
+    fault = _write.run(rings.arrays, rings.pending.arrays, given, arrays, count, first_lane, by_kernel)
+    if fault:
+        raise explain(rings.pending, fault)
+    if by_kernel:
+        return
+    for run, numbers in enumerate(np.array_split(np.arange(count), rings.schema.lanes)):
+        for number in numbers.tolist():
+            _write_through_python(rings, given, arrays, number, (first_lane + run) % rings.schema.lanes)
+
+
+def _write_through_python(rings: Rings, given: Transitions, arrays: list[np.ndarray], number: int, lane: int) -> None:
+    pending = rings.pending.arrays
+    goes_on = _stage_one.run(rings.arrays, pending, given, arrays, number, lane, BEGIN)
+    if not pending.given[0].any():
+        return
+    if not (goes_on and _holds_pending_values(rings, lane)):
+        rings.commit()
+    _stage_one.run(rings.arrays, pending, given, arrays, number, lane, ADD)
+    rings.commit()
+
+
+def _holds_pending_values(rings: Rings, lane: int) -> bool:
+    """Whether the compressed values of the first pending write are those of the lane's newest rows."""
+    for agent in np.flatnonzero(rings.pending.arrays.given[0]).tolist():
+        head = int(rings.cursors["head"][lane, agent])
+        for column in rings.schema.columns[agent]:
+            if column.table.compressed:
+                held = rings.read_column(column, rows_between(agent, lane, head - 1, head))
+                if held.tobytes() != rings.pending.values(column)[0, column.table.member(agent)].tobytes():
+                    return False
+    return True
+
+
+_commit = helper(commit.function)
+
+
+@helper
+def _address(given: Transitions, place: Record, number: int) -> int:
+    return given.addresses[place.array] + place.offset + number * place.stride
+
+
+@helper
+def _flag(given: Transitions, place: Record, number: int) -> bool:
+    return load_u8(_address(given, place, number)) != 0
+
+
+@helper
+def _are_equal(first: int, second: int, nbytes: int) -> bool:
+    differences = 0
+    for word in range(nbytes // 8):
+        differences |= load_i64(first + 8 * word) ^ load_i64(second + 8 * word)
+    for byte in range(nbytes - nbytes % 8, nbytes):
+        differences |= signed(load_u8(first + byte) ^ load_u8(second + byte))
+    return differences == 0
+
+
+@helper
+def _goes_on(rings: RingArrays, given: Transitions, number: int, lane: int) -> bool:
+    """It cannot compare compressed values."""
+    for agent in range(len(given.agents)):
+        cursor = rings.cursors[lane, agent]
+        acts = _flag(given, given.agents[agent].acts, number)
+        if acts != (cursor.alive != 0) or cursor.head == 0:
+            return False
+        newest = position_of(cursor, rings.ring_size, cursor.head - 1)
+        for i in range(given.columns.shape[1]):
+            column = given.columns[agent, i]
+            if column.role == SHARED or (column.role == WITH_OBSERVATION and acts and not column.is_compressed):
+                held = rings.columns[agent, i].address + newest * rings.columns[agent, i].stride
+                if not _are_equal(held, _address(given, column.now, number), column.nbytes):
+                    return False
+    return True
+
+
+@helper
+def _stage(pending: PendingArrays, given: Transitions, number: int, lane: int, operation: int, is_whole: bool) -> None:
+    """Fill the first pending write. Unless it `is_whole`, it gets no observations."""
+    pending.operation[0] = operation
+    pending.lane[0] = lane
+    for agent in range(len(given.agents)):
+        places = given.agents[agent]
+        joins = operation == ADD and _flag(given, places.joins, number)
+        pending.given[0, agent] = _flag(given, places.acts, number) or joins
+        pending.reward[0, agent] = load_f32(_address(given, places.reward, number))
+        pending.terminated[0, agent] = _flag(given, places.terminated, number)
+        pending.truncated[0, agent] = _flag(given, places.truncated, number)
+        for i in range(given.columns.shape[1]):
+            column = given.columns[agent, i]
+            if column.role == WITH_STEP or (column.role and is_whole):
+                is_next = operation == ADD and column.role != WITH_STEP
+                source = _address(given, column.next, number) if is_next else _address(given, column.now, number)
+                copy(pending.address + column.pending_offset, source, column.nbytes)
+
+
+@helper
+def _has_step(given: Transitions, number: int) -> bool:
+    """It also marks those who act as alive in `given.cursors`."""
+    has_step = False
+    for agent in range(len(given.agents)):
+        acts = _flag(given, given.agents[agent].acts, number)
+        given.cursors[agent].alive = acts
+        has_step |= acts
+    return has_step
+
+
+@kernel
+def _write(
+    rings: RingArrays,
+    pending: PendingArrays,
+    given: Transitions,
+    arrays: Object,
+    count: int,
+    first_lane: int,
+    commits: bool,
+) -> int:
+    """Returns the first fault that a commit would find, or 0. `arrays` own the addresses."""
+    for number in range(count):
+        if _has_step(given, number):
+            _stage(pending, given, number, signed(0), signed(ADD), np.bool_(False))
+            fault = find_fault(given.cursors, pending, signed(0), np.bool_(False))
+            if fault:
+                return fault
+    lanes = len(rings.cursors)
+    stop = 0
+    for run in range(lanes if commits else 0):
+        lane = (first_lane + run) % lanes
+        start = stop
+        stop += count // lanes + (run < count % lanes)
+        for number in range(start, stop):
+            if not _has_step(given, number):
+                continue
+            for writes_left in range(1 if _goes_on(rings, given, number, lane) else 2, 0, -1):
+                _stage(pending, given, number, lane, BEGIN if writes_left == 2 else ADD, np.bool_(True))
+                _commit(rings, pending, signed(1))
+    return 0
+
+
+@kernel
+def _stage_one(
+    rings: RingArrays,
+    pending: PendingArrays,
+    given: Transitions,
+    arrays: Object,
+    number: int,
+    lane: int,
+    operation: int,
+) -> bool:
+    """Returns whether the transition goes on from its lane."""
+    _stage(pending, given, number, lane, operation, np.bool_(True))
+    return _goes_on(rings, given, number, lane)
