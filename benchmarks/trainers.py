@@ -128,7 +128,8 @@ def in_sb3(kind: Kind, copies: int):
         infos = [{"TimeLimit.truncated": False} for _ in rows]
         calls.append((obs, next_obs, rows % 5, (rows % 7).astype(np.float32), done, infos))
     ours, theirs = (
-        build(kind.capacity, kind.space, CHOICES, "cpu", copies) for build in (integrations.sb3.ReplayBuffer, ReplayBuffer)
+        build(kind.capacity, kind.space, CHOICES, "cpu", copies)
+        for build in (integrations.sb3.ReplayBuffer, ReplayBuffer)
     )
 
     def contender(buffer, nbytes):

@@ -47,11 +47,13 @@ from marl_replay.rings.storage import ColumnStorage
 from marl_replay.rings.transitions import AGENT_PLACES, COLUMN_PLACES, Transitions, write_transitions
 
 __all__ = [
-    "ADD", "AGENT_PLACES", "COLUMN_PLACES", "Transitions", "write_transitions", "ArrayFinder",
+    "ADD",
+    "AGENT_PLACES",
     "AMEND",
     "BEGIN",
     "CHAIN",
     "CLEAR",
+    "COLUMN_PLACES",
     "CURSOR",
     "END",
     "LIFE",
@@ -62,6 +64,7 @@ __all__ = [
     "SETTINGS",
     "SOURCE",
     "WORDS_PER_CURSOR",
+    "ArrayFinder",
     "Backend",
     "ColumnStorage",
     "Lives",
@@ -71,6 +74,7 @@ __all__ = [
     "Rings",
     "Rows",
     "Snapshot",
+    "Transitions",
     "agent_of",
     "as_bytes",
     "capture",
@@ -93,5 +97,6 @@ __all__ = [
     "sparse_zeros",
     "use_huge_pages",
     "write_piece",
+    "write_transitions",
     "zeros",
 ]

@@ -78,7 +78,8 @@ def test_its_own_memory_bootstraps_from_the_next_episode_and_ours_does_not(copie
 
 
 def test_agents_with_different_spaces_and_continuous_actions():
-    theirs, ours = on_both(functools.partial(simple_speaker_listener_v4.parallel_env, 5, continuous_actions=True))
+    build = functools.partial(simple_speaker_listener_v4.parallel_env, max_cycles=5, continuous_actions=True)
+    theirs, ours = on_both(build)
 
     differs = (ours["next_obs", "listener_0"] != theirs["next_obs", "listener_0"]).any(1)
     assert differs.nonzero().ravel().tolist() == [start + step for start in (0, 12, 24, 36) for step in (4, 9)]
@@ -97,8 +98,9 @@ def test_a_missing_agent_is_nan_as_in_its_own_memory(copies):
     step = theirs["obs", "agent_0"][:, 2]
     for agent, acts in (("agent_1", step <= 1), ("agent_2", step >= 2)):
         theirs["action", agent][~acts] = 0
-        for field in ("reward", "done"):  # Of an agent that joins, its own memory has these one step early.
+        for field in ("obs", "reward", "done"):  # Its own memory has leftovers next to a death or a join.
             theirs[field, agent][~acts] = torch.nan
+        theirs["next_obs", agent][step >= 2 if agent == "agent_1" else step == 0] = torch.nan
     assert_same(ours[step < 4], theirs[step < 4])
     assert ours["next_obs", "agent_1"][step == 4].isnan().all()
     assert ours["done", "agent_1"][step == 1].all() and not ours["next_obs", "agent_2"][step == 1].isnan().any()

@@ -20,7 +20,6 @@ import marl_replay as mr
 from marl_replay.integrations.sb3 import HerReplayBuffer, ReplayBuffer
 
 SMALL = {"buffer_size": 2000, "learning_starts": 20, "batch_size": 8, "seed": 3, "train_freq": 10}
-SMALL |= {"policy_kwargs": {"net_arch": [8]}}
 # A policy that stays as it is, and needs none of the random numbers that a stock buffer takes for its draws.
 FROZEN = {sb3.DQN: {"exploration_final_eps": 1.0}, sb3.SAC: {}, sb3.TD3: {}}
 
@@ -39,14 +38,18 @@ def spread():
 
 def maze():
     env = SimpleMultiObsEnv(random_start=False)
-    env.state_mapping = [{"vec": np.full(5, n, float), "img": np.full((64, 64, 1), n, np.uint8)} for n in range(16)]
+    env.state_mapping = [{"vec": np.full(5, n, float), "img": np.full((1, 64, 64), n, np.uint8)} for n in range(16)]
+    env.observation_space["img"] = spaces.Box(0, 255, (1, 64, 64), np.uint8)
     return env
 
 
 CASES = {
     "DQN": (sb3.DQN, lambda: make_vec_env("CartPole-v1")),
     "SAC, three copies": (sb3.SAC, lambda: make_vec_env("Pendulum-v1", 3, env_kwargs={"max_episode_steps": 9})),
-    "TD3, normalised": (sb3.TD3, lambda: VecNormalize(make_vec_env("Pendulum-v1", 2, env_kwargs={"max_episode_steps": 9}))),
+    "TD3, normalised": (
+        sb3.TD3,
+        lambda: VecNormalize(make_vec_env("Pendulum-v1", 2, env_kwargs={"max_episode_steps": 9})),
+    ),
     "Discrete observations": (sb3.DQN, lambda: make_vec_env("FrozenLake-v1", 2)),
     "Dict, normalised": (sb3.DQN, lambda: VecNormalize(make_vec_env(maze, 2), norm_obs_keys=["vec"])),
     "SuperSuit": (sb3.DQN, spread),
@@ -55,7 +58,8 @@ CASES = {
 
 def model_of(algorithm, env, kind=None, options=None, **settings):
     policy = "MultiInputPolicy" if isinstance(env.observation_space, spaces.Dict) else "MlpPolicy"
-    return algorithm(policy, env, replay_buffer_class=kind, replay_buffer_kwargs=options, **SMALL | settings)
+    settings = SMALL | {"policy_kwargs": {"net_arch": [8]}} | settings
+    return algorithm(policy, env, replay_buffer_class=kind, replay_buffer_kwargs=options, **settings)
 
 
 def leaves(samples):
@@ -216,7 +220,9 @@ def test_bad_steps_and_options_are_refused_by_name():
 
 def test_the_models_seed_decides_the_draws():
     def draws(seed):
-        return model_of(sb3.DQN, make_vec_env("CartPole-v1"), ReplayBuffer, seed=seed).learn(60).replay_buffer.last_batch
+        return (
+            model_of(sb3.DQN, make_vec_env("CartPole-v1"), ReplayBuffer, seed=seed).learn(60).replay_buffer.last_batch
+        )
 
     assert draws(1).index.tolist() == draws(1).index.tolist() != draws(2).index.tolist()
 
@@ -270,7 +276,9 @@ def test_a_store_on_disk_is_continued_by_a_buffer_like_its_own(tmp_path):
 
 def test_compressed_frames_are_the_stock_buffers():
     env = make_vec_env(lambda: FakeImageEnv(screen_height=40, screen_width=40), 2)
-    model = sb3.DQN("CnnPolicy", env, replay_buffer_class=ReplayBuffer, replay_buffer_kwargs={"compress": True}, **SMALL)
+    model = sb3.DQN(
+        "CnnPolicy", env, replay_buffer_class=ReplayBuffer, replay_buffer_kwargs={"compress": True}, **SMALL
+    )
     theirs = with_witness(model, buffers.ReplayBuffer(200, model.observation_space, model.action_space, n_envs=2))
 
     model.learn(60)
@@ -297,7 +305,9 @@ def hindsight(**options):
 
 
 def distinct(samples):
-    return {tuple(row) for row in torch.cat([part for part in leaves(samples).values() if part is not None], 1).tolist()}
+    return {
+        tuple(row) for row in torch.cat([part for part in leaves(samples).values() if part is not None], 1).tolist()
+    }
 
 
 @pytest.mark.parametrize("strategy", ["future", "FINAL", sb3.her.GoalSelectionStrategy.EPISODE])

@@ -6,7 +6,7 @@ import io
 import numpy as np
 import pytest
 import torch
-from mpe2 import simple_adversary_v4, simple_spread_v4
+from mpe2 import simple_adversary_v3, simple_spread_v4
 from pettingzoo.butterfly import knights_archers_zombies_v11
 from pettingzoo.classic import tictactoe_v3
 from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictSequential
@@ -60,7 +60,7 @@ def q_policies(env):
 
 CASES = {
     "one group": (lambda: zoo(simple_spread_v4.parallel_env(max_cycles=7)), q_policies),
-    "two groups": (lambda: zoo(simple_adversary_v4.parallel_env(max_cycles=7), return_state=True), q_policies),
+    "two groups": (lambda: zoo(simple_adversary_v3.parallel_env(max_cycles=7), return_state=True), q_policies),
     "one-hot actions": (lambda: zoo(Counting(), categorical_actions=False), None),
     "a death ends all": (counting, q_policies),
     "play goes on after a death": (lambda: counting(done_on_any=False), q_policies),
@@ -95,7 +95,7 @@ def ours(**options):
 
 
 def assert_same(found, wanted, has_deaths=False):
-    """But for an absent agent's action, which is zeros, and for survivors, which we call truncated."""
+    """But an absent agent's values are zeros, survivors are truncated, and one that has terminated is not."""
     for key in wanted.keys(True, True):
         path = (key,) if isinstance(key, str) else key
         group = path[path[0] == "next"]
@@ -105,10 +105,14 @@ def assert_same(found, wanted, has_deaths=False):
             cut_off = wanted["next", "done"] & ~wanted["next", group, "done"][..., 0]
             if path in [("next", group, "done"), ("next", group, "truncated")]:
                 expected = expected | cut_off[..., None]
+            elif path == (group, "truncated"):
+                expected = expected | ~alive[..., None]
             elif path == ("next", group, "mask"):
                 expected = expected & ~cut_off
-            elif "action" in path[-1]:
+            elif "action" in path[-1] or path[:2] == (group, "observation"):
                 expected = expected * alive.reshape(*alive.shape, *[1] * (expected.ndim - 2))
+        elif path == ("next", group, "truncated"):
+            expected = expected & ~wanted["next", group, "terminated"]
         if key != "index":
             torch.testing.assert_close(found[key], expected, rtol=0, atol=0, msg=lambda text, k=key: f"{k}: {text}")
 
@@ -133,7 +137,7 @@ def test_the_store_has_the_agents_own_names_lives_and_fields():
     assert episode["agent_1"].terminated and episode["agent_0"].truncated and not episode["agent_0"].terminated
     assert episode["agent_2"].obs[:, 2].tolist() == [0, 1, 2, 3]
     assert buffer.store.action_spaces["agent_0"].n == 4
-    assert set(buffer.store.extra_spaces) == {"action_value", "chosen_action_value"}
+    assert set(buffer.store.extra_spaces) == {"action_value", "chosen_action_value", "team/collector/traj_ids"}
 
 
 def rollout(env, steps=12):
@@ -158,6 +162,18 @@ def test_a_batch_in_any_form_gives_the_same_transitions(form):
     held = buffer[:]
     assert_same(held[held["number"].argsort()], data.reshape(-1))
     assert form not in ("flat", "lazy") or buffer.sampler.all().t.max() == 5
+
+
+def test_a_new_trajectory_number_ends_an_episode_unless_an_agents_death_has_caused_it():
+    env = counting(done_on_any=False)
+    data = rollout(env, 5)
+    data["collector", "traj_ids"] = torch.tensor([0, 1, 1, 2, 3])  # "agent_1" dies in the third step.
+    buffer = ReplayBuffer(env, 900)
+
+    buffer.extend(data)
+
+    assert [len(episode["agent_0"].reward) for episode in buffer.store.episodes()] == [1, 4]
+    assert buffer[:]["collector", "traj_ids"].tolist() == [0, 1, 1, 2, 3]
 
 
 def test_the_padding_of_split_trajectories_is_no_step():
@@ -225,7 +241,7 @@ def test_bad_batches_are_refused_by_key_and_nothing_is_stored():
 
 
 def test_a_group_whose_agents_differ_is_refused():
-    env = zoo(simple_adversary_v4.parallel_env(), group_map=envs.MarlGroupMapType.ALL_IN_ONE_GROUP)
+    env = zoo(simple_adversary_v3.parallel_env(), group_map=envs.MarlGroupMapType.ALL_IN_ONE_GROUP)
 
     with pytest.raises(ValueError, match="group_map"):
         ReplayBuffer(env, 900)
@@ -277,7 +293,7 @@ def loss_of(name, env, group):
 
 
 WORLDS = {
-    "PettingZoo": lambda smooth: zoo(simple_adversary_v4.parallel_env(max_cycles=7, continuous_actions=smooth)),
+    "PettingZoo": lambda smooth: zoo(simple_adversary_v3.parallel_env(max_cycles=7, continuous_actions=smooth)),
     "VMAS": lambda smooth: vmas("simple_tag", continuous_actions=smooth),
 }
 
@@ -290,7 +306,9 @@ def test_each_groups_loss_falls_and_sets_the_priorities(name, world, n_step):
     env = WORLDS[world](name in ("DDPG", "SAC"))
     losses, policies = zip(*(loss_of(name, env, group) for group in env.group_map), strict=True)
     buffer = ReplayBuffer(env, 900, batch_size=32, priority=mr.Priority(alpha=1, epsilon=1), n_step=n_step)
-    for _ in Collector(env, TensorDictSequential(*policies), frames_per_batch=24, total_frames=48, replay_buffer=buffer):
+    for _ in Collector(
+        env, TensorDictSequential(*policies), frames_per_batch=24, total_frames=48, replay_buffer=buffer
+    ):
         pass
 
     for loss in losses:
@@ -324,8 +342,9 @@ def test_a_loss_is_what_it_is_on_the_stock_buffer_with_deaths(name):
     objectives.SoftUpdate(loss, tau=0.01)
     if name == "DQN":
         loss.loss_mask_key = ("agent", "mask")
-    else:  # A mixer also counts the absent, so both get the same action and reward for them.
+    else:  # A mixer also counts the absent, so both get the same values for them.
         theirs["agent", "action"] *= theirs["agent", "mask"]
+        theirs["agent", "observation"] *= theirs["agent", "mask"][..., None]
         theirs["next", "reward"] = theirs["next", "agent", "reward"].sum(1) / theirs["agent", "mask"].sum(1, True)
 
     assert loss(collect(ours(), build)[:])["loss"] == loss(theirs)["loss"]

@@ -78,7 +78,9 @@ def test_transitions_come_back_in_whatever_order_and_pieces_they_are_given(seed,
     log, _ = play(rng, 40, size)
     order = rng.permutation(40) if shuffles else np.arange(40)
     with tempfile.TemporaryDirectory() as folder:
-        store, writer = build(capacity, size, lanes=lanes, compress=kind == "compress", path=folder if kind == "disk" else None)
+        store, writer = build(
+            capacity, size, lanes=lanes, compress=kind == "compress", path=folder if kind == "disk" else None
+        )
 
         for piece in np.split(order, np.unique(rng.integers(1, 40, 5))):
             write(writer, [log[number] for number in piece])

@@ -107,28 +107,25 @@ class ReplayBuffer(replay_buffer.ReplayBuffer):
         actions = [array.reshape(count, -1) for array in _arrays(data, "action", keys)]
         reward, done = (np.column_stack(_arrays(data, field, keys)) for field in ("reward", "done"))
 
-        # A missing agent is NaN. One that joins has a flag, but no observation yet.
-        is_told = ~np.isnan(reward + done)
+        is_told = ~np.isnan(reward + done)  # A missing agent is NaN.
         terminated = done == 1
         acts = is_told.copy()
-        for own, array in zip(self._observed, obs, strict=True):
-            if own.leaf.dtype.kind == "f" and array.size:
-                acts[:, own.number] &= ~_is_all_nan(array.reshape(count, -1))
         truncated = np.zeros_like(acts)
         if (endings := self._env.take_endings()) and len(endings) == count:
             next_obs = [array.copy() for array in next_obs]
             for lane, ending in enumerate(endings):
                 if ending is not None:
-                    self._restore(ending, [array[lane, ...] for array in next_obs], truncated[lane])
+                    truncated[lane] = [agent in ending.truncated for agent in self._agents]
+                    acts[lane] &= [agent not in ending.joined for agent in self._agents]
+                    self._restore(ending, [array[lane, ...] for array in next_obs])
         if np.count_nonzero(terminated | ~acts):
             obs = self._without_nan(obs)
             next_obs = self._without_nan(next_obs)
         self._writer.write([*obs, *next_obs, *actions, reward, terminated, truncated, acts, is_told], count)
         self.counter += count
 
-    def _restore(self, ending: Ending, next_obs: list[np.ndarray], truncated: np.ndarray) -> None:
+    def _restore(self, ending: Ending, next_obs: list[np.ndarray]) -> None:
         """Put back into one copy's values what the vector environment has dropped."""
-        truncated[:] = [agent in ending.truncated for agent in self._agents]
         if ending.final_observations is None:
             return
         for own, target in zip(self._observed, next_obs, strict=True):
@@ -187,11 +184,6 @@ def _arrays(data: TensorDict, field: str, keys: list[Key]) -> list[np.ndarray]:
         if tensor is None:
             raise refusal(f"{field} of {key[0]!r}{''.join(f'[{name!r}]' for name in key[1:])} is missing")
     return list(map(to_numpy, tensors))
-
-
-def _is_all_nan(rows: np.ndarray) -> np.ndarray:
-    begins_with_nan = np.isnan(rows[:, 0])
-    return np.isnan(rows).all(1) if np.count_nonzero(begins_with_nan) else begins_with_nan
 
 
 def _name_of_part(key: str | int) -> str:

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from agilerl.vector.pz_async_vec_env import AsyncPettingZooVecEnv
 from pettingzoo import ParallelEnv
 from pettingzoo.utils.wrappers import BaseParallelWrapper
@@ -16,24 +17,28 @@ class Ending(NamedTuple):
     """What AgileRL's transition does not tell of a step."""
 
     truncated: list[Agent]
+    joined: list[Agent]
+    """They have a reward and a flag, but have not acted."""
     final_observations: dict[Agent, Tree] | None
     """None, unless the episode is over."""
 
 
 class KeepFinalObservation(BaseParallelWrapper):
-    """Wrap one environment in this, outermost, to train on it without `VectorEnv`. It changes nothing that it returns."""
+    """Wrap one environment in this, outermost, to train on it without `VectorEnv`. It changes no result."""
 
     def __init__(self, env: ParallelEnv) -> None:
         super().__init__(env)
         self.ending: Ending | None = None
-        """Of the newest step, if that ended a life. It outlasts the reset that follows."""
+        """Of the newest step, if a life ended or began in it. It outlasts the reset that follows."""
 
     def step(self, actions: Any) -> Any:
+        acting = set(self.env.agents)
         observations, _, terminations, truncations, _ = result = self.env.step(actions)
+        joined = [agent for agent in terminations if agent not in acting]
         truncated = [agent for agent, flag in truncations.items() if flag]
         is_over = all(flag or agent in truncated for agent, flag in terminations.items())
         final = copy.deepcopy(dict(observations)) if is_over else None
-        self.ending = Ending(truncated, final) if truncated or is_over else None
+        self.ending = Ending(truncated, joined, final) if truncated or joined or is_over else None
         return result
 
     def take_endings(self) -> list[Ending | None] | None:
@@ -48,12 +53,20 @@ class VectorEnv(AsyncPettingZooVecEnv):
 
     def __init__(self, env_fns: Sequence[Callable[[], ParallelEnv]], *args: Any, **options: Any) -> None:
         self._endings: list[Ending | None] | None = None
+        self._were_alive: np.ndarray | bool = False
         super().__init__([functools.partial(_kept, build) for build in env_fns], *args, **options)
+
+    def reset_async(self, *args: Any, **options: Any) -> None:
+        self._were_alive = False
+        super().reset_async(*args, **options)
 
     def step_wait(self, timeout: float | None = None) -> Any:
         _, _, terminations, truncations, _ = result = super().step_wait(timeout)
-        has_ended = any((flags == 1).any() for flags in (*terminations.values(), *truncations.values()))
-        self._endings = list(self.get_attr("ending")) if has_ended else None
+        flags = np.add(list(terminations.values()), list(truncations.values()), dtype=float)  # NaN for the missing.
+        are_alive = flags == 0
+        has_changed = (flags > 0).any() or (are_alive > self._were_alive).any()
+        self._were_alive = are_alive
+        self._endings = list(self.get_attr("ending")) if has_changed else None
         return result
 
     def take_endings(self) -> list[Ending | None] | None:

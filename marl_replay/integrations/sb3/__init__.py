@@ -9,4 +9,6 @@ if TYPE_CHECKING:
     from marl_replay.integrations.sb3.hindsight import HerReplayBuffer
 
 __all__ = ["HerReplayBuffer", "ReplayBuffer"]
-__getattr__ = lazy_names(__name__, "stable_baselines3", "sb3", {"ReplayBuffer": "buffer", "HerReplayBuffer": "hindsight"})
+__getattr__ = lazy_names(
+    __name__, "stable_baselines3", "sb3", {"ReplayBuffer": "buffer", "HerReplayBuffer": "hindsight"}
+)

@@ -142,7 +142,9 @@ class ReplayBuffer:
             self._has_seen_keys = True
         plan, _, writer = self._parts
         if unknown := arrays.keys() - plan.forms.keys() - COLLECTOR_KEYS:
-            warnings.warn(f"The first batch did not have the keys {sorted(unknown)}, so they are left out.", stacklevel=2)
+            warnings.warn(
+                f"The first batch did not have the keys {sorted(unknown)}, so they are left out.", stacklevel=2
+            )
         writer.write(values_of_inputs(plan, arrays, count), count)
 
     add = extend

@@ -19,6 +19,8 @@ TRAJECTORY = ("collector", "traj_ids")
 NOT_PADDING = ("collector", "mask")
 COLLECTOR_KEYS = {TRAJECTORY, NOT_PADDING}
 """These may come and go between batches."""
+EPISODE_MARK = ("collector", "episode_mark")
+"""Our own key. As part of the state, it begins an episode at a reset that shows in no flag and no observation."""
 
 
 class Form(NamedTuple):
@@ -58,7 +60,7 @@ class KeyPlan:
         if lacking := [key for key in teams.action_keys if key not in forms]:
             raise missing(lacking[0])
 
-        in_every_row = {TRAJECTORY, *self.reward_keys.values()}
+        in_every_row = set(self.reward_keys.values())
         for group in teams.groups:
             own = [(*group.key, name) for name in FLAGS + ("mask",) * (group in self.mask_keys)]
             in_every_row.update(own, [("next", *key) for key in own])
@@ -94,13 +96,11 @@ class KeyPlan:
         self._add_extras(group, keys)
 
     def _add_team(self, keys: list[Key]) -> spaces.Space:
-        # A trajectory's number holds for the next row too. As part of the state, a new one begins a new episode.
-        parts = {TRAJECTORY: array_space((), np.int64)}
-        self.entries += [Entry(TRAJECTORY, field, TRAJECTORY, None) for field in ("state", "next_state")]
-        for key in self._observed(keys):
-            parts[key] = self._space(key, None)
+        parts: dict[Key, spaces.Space] = {}
+        for key in [EPISODE_MARK, *self._observed(keys)]:
+            parts[key] = array_space((), np.int32) if key == EPISODE_MARK else self._space(key, None)
             self.entries += [Entry(key, "state", key, None), Entry(("next", *key), "next_state", key, None)]
-        self._add_extras(None, keys)
+        self._add_extras(None, [*keys, TRAJECTORY])
         return _dict_space(nest(parts))
 
     def _add_field(self, field: str, usual_name: str, group: Group, keys: list[Key]) -> spaces.Space:
@@ -128,7 +128,7 @@ class KeyPlan:
             self.entries.append(Entry(key, "extras", (name,), group))
 
     def _space(self, key: Key, group: Group | None) -> spaces.Space:
-        shape, dtype = self.forms[key]
+        shape, dtype = Form((), "int64") if key == TRAJECTORY else self.forms[key]
         if group is not None and group.key:
             if shape[:1] != (len(group.agents),):
                 raise refusal(f"{key} has shape {shape} for each step, but its group has {len(group.agents)} agents")

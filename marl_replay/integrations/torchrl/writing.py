@@ -8,7 +8,16 @@ from tensordict import LazyStackedTensorDict, TensorDictBase, is_tensor_collecti
 from torch import Tensor
 
 from marl_replay.integrations.tensordicts import Key
-from marl_replay.integrations.torchrl.keys import COLLECTOR_KEYS, FLAGS, NOT_PADDING, TRAJECTORY, Form, KeyPlan, missing
+from marl_replay.integrations.torchrl.keys import (
+    COLLECTOR_KEYS,
+    EPISODE_MARK,
+    FLAGS,
+    NOT_PADDING,
+    TRAJECTORY,
+    Form,
+    KeyPlan,
+    missing,
+)
 from marl_replay.integrations.torchrl.teams import Group
 from marl_replay.schema import refusal, to_numpy
 from marl_replay.store import Input
@@ -67,10 +76,22 @@ def values_of_inputs(plan: KeyPlan, arrays: dict[Key, np.ndarray], count: int) -
         if key not in arrays:
             raise missing(key)
     arrays = {TRAJECTORY: np.zeros(count, np.int64), **arrays}
+    for level in ((), ("next",)):
+        arrays[*level, *EPISODE_MARK] = _episode_marks(plan, arrays, level)
     values = [arrays[entry.key] for entry in plan.entries]
     for group in plan.teams.groups:
         values += _scalars(plan, group, arrays, count)
     return values
+
+
+def _episode_marks(plan: KeyPlan, arrays: dict[Key, np.ndarray], level: Key) -> np.ndarray:
+    """The trajectories' numbers, but -1 while an agent is done: then the collector counts on without a reset."""
+    marks = arrays[TRAJECTORY].astype(np.int32)
+    for group in plan.teams.groups:
+        key = (*group.key, "done")
+        if key in plan.forms and ("next", *key) in plan.forms:
+            marks[arrays[*level, *key].reshape(len(marks), -1).any(1)] = -1
+    return marks
 
 
 def _scalars(plan: KeyPlan, group: Group, arrays: dict[Key, np.ndarray], count: int) -> list[np.ndarray]:
