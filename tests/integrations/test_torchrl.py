@@ -233,6 +233,8 @@ def test_bad_batches_are_refused_by_key_and_nothing_is_stored():
         buffer.extend(broken)
     with pytest.raises(ValueError, match=r"lacks the key \('next', 'state'\)"):
         buffer.extend(data.exclude(("next", "state")))
+    with pytest.raises(ValueError, match=r"traj_ids'\) holds 2147483648"):
+        buffer.extend(data.clone().set(("collector", "traj_ids"), torch.full((12,), 2**31)))
     with pytest.raises(ValueError, match="Give a batch_size"):
         buffer.sample()
     assert len(buffer) == 12

@@ -98,7 +98,7 @@ class KeyPlan:
     def _add_team(self, keys: list[Key]) -> spaces.Space:
         parts: dict[Key, spaces.Space] = {}
         for key in [EPISODE_MARK, *self._observed(keys)]:
-            parts[key] = array_space((), np.int32) if key == EPISODE_MARK else self._space(key, None)
+            parts[key] = self._space(key, None)
             self.entries += [Entry(key, "state", key, None), Entry(("next", *key), "next_state", key, None)]
         self._add_extras(None, [*keys, TRAJECTORY])
         return _dict_space(nest(parts))
@@ -128,7 +128,7 @@ class KeyPlan:
             self.entries.append(Entry(key, "extras", (name,), group))
 
     def _space(self, key: Key, group: Group | None) -> spaces.Space:
-        shape, dtype = Form((), "int64") if key == TRAJECTORY else self.forms[key]
+        shape, dtype = Form((), "int32") if key in (TRAJECTORY, EPISODE_MARK) else self.forms[key]
         if group is not None and group.key:
             if shape[:1] != (len(group.agents),):
                 raise refusal(f"{key} has shape {shape} for each step, but its group has {len(group.agents)} agents")

@@ -8,7 +8,7 @@ from tensordict import TensorDict
 
 from marl_replay.batch import Batch, ByAgent, FieldValues, as_team_windows, values_of
 from marl_replay.integrations.tensordicts import Key, build_tensordict, part_at
-from marl_replay.integrations.torchrl.keys import EPISODE_MARK, FLAGS, Entry, KeyPlan
+from marl_replay.integrations.torchrl.keys import EPISODE_MARK, FLAGS, TRAJECTORY, Entry, KeyPlan
 from marl_replay.integrations.torchrl.teams import Group
 from marl_replay.schema import MASK
 
@@ -27,6 +27,7 @@ def tensordict_of(batch: Batch, plan: KeyPlan, options: dict[str, Any], device: 
     for entry in plan.entries:
         if entry.path != EPISODE_MARK:
             arrays[entry.key] = _value_of(entry, values)
+    arrays[TRAJECTORY] = arrays[TRAJECTORY].astype(np.int64)
     for group in plan.teams.groups:
         arrays.update(_scalars(values, plan, group))
         arrays.update(_added_by_options(values, options, group))

@@ -75,7 +75,10 @@ def values_of_inputs(plan: KeyPlan, arrays: dict[Key, np.ndarray], count: int) -
     for key in plan.forms:
         if key not in arrays:
             raise missing(key)
-    arrays = {TRAJECTORY: np.zeros(count, np.int64), **arrays}
+    numbers = arrays.get(TRAJECTORY, np.zeros(count, np.int32))
+    arrays = {**arrays, TRAJECTORY: numbers.astype(np.int32)}
+    if not np.array_equal(arrays[TRAJECTORY], numbers):
+        raise refusal(f"{TRAJECTORY} holds {numbers.max()}, but must be below 2**31")
     for level in ((), ("next",)):
         arrays[*level, *EPISODE_MARK] = _episode_marks(plan, arrays, level)
     values = [arrays[entry.key] for entry in plan.entries]
@@ -86,7 +89,7 @@ def values_of_inputs(plan: KeyPlan, arrays: dict[Key, np.ndarray], count: int) -
 
 def _episode_marks(plan: KeyPlan, arrays: dict[Key, np.ndarray], level: Key) -> np.ndarray:
     """The trajectories' numbers, but -1 while an agent is done: then the collector counts on without a reset."""
-    marks = arrays[TRAJECTORY].astype(np.int32)
+    marks = arrays[TRAJECTORY].copy()
     for group in plan.teams.groups:
         key = (*group.key, "done")
         if key in plan.forms and ("next", *key) in plan.forms:
