@@ -1,5 +1,7 @@
 import os
 
+import pytest
+from gymnasium.error import DependencyNotInstalled
 from hypothesis import HealthCheck, settings
 
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
@@ -15,3 +17,18 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--skip-missing", action="store_true", help="skip a test that needs a library that is not there")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    try:
+        return (yield)
+    except (ImportError, DependencyNotInstalled) as error:
+        cause = error.__cause__ or error
+        if item.config.getoption("--skip-missing") and isinstance(cause, ModuleNotFoundError):
+            pytest.skip(str(cause))
+        raise

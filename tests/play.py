@@ -4,6 +4,7 @@ import numpy as np
 from gymnasium import spaces
 
 import marl_replay as mr
+from marl_replay.schema import discrete_space
 from tests.reference import Log
 
 NUMBER = spaces.Box(-np.inf, np.inf, (), np.float32)
@@ -57,7 +58,7 @@ SEEN = {
 }
 DONE = {
     "discrete": spaces.Discrete(3),
-    "shifted": spaces.Discrete(4, start=2, dtype=np.int16),
+    "shifted": discrete_space(4, 2, np.int16),
     "box": spaces.Box(-1, 1, (2,), np.float32),
     "wide": spaces.Box(-1, 1, (130,), np.float32),
     "nested": spaces.Dict(move=spaces.MultiDiscrete([2, 3]), say=spaces.Tuple([spaces.MultiBinary(2)])),

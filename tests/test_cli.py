@@ -1,16 +1,18 @@
 import json
 import os
 
+import gymnasium
 import pytest
 
 import marl_replay as mr
 from marl_replay.cli import main, play, plot, summary
 from tests.play import DONE, RandomPlay, live, numbers_store, one_life
 
+TAXI = next(name for name in gymnasium.registry if name.startswith("Taxi"))
 NAMES = ["../a/b", "é\n[red]$x^$", 3, ("t", 1)]
 
 
-@pytest.mark.parametrize("env", ["mpe/simple_speaker_listener-v4", "classic/tictactoe_v3", "rps", "Taxi-v4"])
+@pytest.mark.parametrize("env", ["mpe/simple_speaker_listener-v4", "classic/tictactoe_v3", "rps", TAXI])
 def test_record_plays_legally_and_repeatably(tmp_path, env):
     for name in "ab":
         assert main(["record", env, "--steps", "40", "--out", str(tmp_path / name)]) == 0

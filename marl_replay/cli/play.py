@@ -1,10 +1,6 @@
 """Random legal play in any environment that has an id."""
 
-import contextlib
-import importlib
 import json
-import os
-import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,28 +10,12 @@ import numpy as np
 import pettingzoo
 from tqdm import tqdm
 
+from marl_replay.cli.environments import make
 from marl_replay.common import whole_number
 from marl_replay.files import check_target
 from marl_replay.schema import MASK
 from marl_replay.store import Store
 from marl_replay.wrappers import record
-
-
-def make(name: str, api: str | None, options: dict[str, Any]) -> Any:
-    os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
-    with contextlib.suppress(ImportError):
-        importlib.import_module("mpe2")  # Registers the mpe/... ids.
-    if name in gymnasium.registry or ":" in name:  # Gymnasium imports the module before a colon.
-        return gymnasium.make(name, **options)
-    wanted = re.sub(r"_v(\d+)$", r"-v\1", name)
-    for kind in [api] if api else ["parallel", "aec"]:
-        for known in getattr(pettingzoo, f"{kind}_registry"):
-            spellings = (known, known.rpartition("/")[2])
-            if any(wanted in (spelling, spelling.rpartition("-v")[0]) for spelling in spellings):
-                return pettingzoo.make(kind, known, **options)
-    raise ValueError(
-        f"No {api + ' ' if api else ''}environment has the id {name!r}. Ids look like classic/chess-v6 or CartPole-v1."
-    )
 
 
 def random_action(space: Any, observation: Any, info: Mapping[str, Any]) -> Any:
@@ -81,7 +61,7 @@ def record_to(
         arguments = dict(json.loads(options))
     except (ValueError, TypeError):
         raise ValueError(f"--env-kwargs must be a JSON object, but is {options!r}.") from None
-    env = record(make(name, api, arguments), capacity=2 * steps + 2, state=state, agents=agents)
+    env = record(make(name, api, **arguments), capacity=2 * steps + 2, state=state, agents=agents)
     store = env.store
     for number, space in enumerate(_action_spaces(env)):
         space.seed(seed + number)

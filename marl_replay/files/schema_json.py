@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from marl_replay.common import whole_number
-from marl_replay.schema import MOST_NESTING, Schema
+from marl_replay.schema import MOST_NESTING, Schema, discrete_space
 
 
 def name_to_json(name: Any) -> Any:
@@ -67,7 +67,7 @@ def space_from_json(data: dict[str, Any], depth: int = 0) -> spaces.Space:
         return spaces.MultiBinary(data["n"])
     dtype = np.dtype(data["dtype"])
     if kind == "Discrete":
-        return spaces.Discrete(data["n"], start=data["start"], dtype=dtype.type)
+        return discrete_space(data["n"], data["start"], dtype)
     if kind == "MultiDiscrete":
         return spaces.MultiDiscrete(data["nvec"], dtype.type, start=data["start"])
     if kind != "Box":

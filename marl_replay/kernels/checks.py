@@ -57,7 +57,7 @@ def _is_cut(owner: _Owner, parts: Sequence[_Owner]) -> bool:
 
 
 def _extent(array: np.ndarray) -> _Owner:
-    start, stop = np.lib.array_utils.byte_bounds(array)
+    start, stop = getattr(np.lib, "array_utils", np).byte_bounds(array)  # NumPy 1 has it at the top.
     return start, stop if array.size else start, array.flags.writeable
 
 

@@ -12,7 +12,7 @@ from marl_replay.schema.checking import (
     refusal,
     scalar,
 )
-from marl_replay.schema.declared import MOST_NESTING, standard_space
+from marl_replay.schema.declared import MOST_NESTING, discrete_space, standard_space
 from marl_replay.schema.environments import (
     ONLY_AGENT,
     Description,
@@ -80,6 +80,7 @@ __all__ = [
     "convert",
     "copied",
     "describe",
+    "discrete_space",
     "flags_by_agent",
     "has_parts_for_agents",
     "has_size_of_one_mask",

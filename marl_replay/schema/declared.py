@@ -1,5 +1,6 @@
 """Spaces as environments declare them: also those of the old `gym` package, and in either byte order."""
 
+import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -34,10 +35,21 @@ def standard_space(space: Any, label: str, depth: int = 0) -> Any:
     if kind == "Box":
         return spaces.Box(np.asarray(space.low, dtype), np.asarray(space.high, dtype), space.shape, dtype)
     if kind == "Discrete":
-        return spaces.Discrete(int(space.n), start=int(getattr(space, "start", 0)), dtype=dtype)
+        return discrete_space(int(space.n), int(getattr(space, "start", 0)), dtype)
     if kind == "MultiDiscrete":
         return spaces.MultiDiscrete(space.nvec, dtype, start=getattr(space, "start", None))
     return spaces.MultiBinary(space.n)
+
+
+def discrete_space(n: int, start: int, dtype: Any) -> spaces.Discrete:
+    """Gymnasium 1.1 takes no dtype for a Discrete, so it is set afterwards."""
+    space: Any = spaces.Discrete(n)
+    space.dtype = np.dtype(dtype)
+    if space.dtype.kind not in "iu":
+        raise TypeError(f"a Discrete space must hold integers, not {space.dtype}")
+    space.n = space.dtype.type(n)
+    space.start = space.dtype.type(operator.index(start))
+    return space
 
 
 def _standard_parts(space: Any, is_dict: bool, label: str, depth: int) -> spaces.Space:

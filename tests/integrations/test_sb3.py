@@ -10,13 +10,13 @@ import stable_baselines3 as sb3
 import supersuit
 import torch
 from gymnasium import spaces
-from mpe2 import simple_spread_v4
 from stable_baselines3.common import buffers
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.envs import BitFlippingEnv, FakeImageEnv, SimpleMultiObsEnv
 from stable_baselines3.common.vec_env import VecNormalize
 
 import marl_replay as mr
+from marl_replay.cli.environments import make
 from marl_replay.integrations.sb3 import HerReplayBuffer, ReplayBuffer
 
 SMALL = {"buffer_size": 2000, "learning_starts": 20, "batch_size": 8, "seed": 3, "train_freq": 10}
@@ -29,7 +29,7 @@ def bits(continuous=False):
 
 
 def spread():
-    copies = supersuit.pettingzoo_env_to_vec_env_v1(simple_spread_v4.parallel_env(max_cycles=7))
+    copies = supersuit.pettingzoo_env_to_vec_env_v1(make("simple_spread", max_cycles=7))
     env = supersuit.concat_vec_envs_v1(copies, 2, base_class="stable_baselines3")
     env.venv.reset(seed=0)
     env.seed = lambda seed: None  # SuperSuit lacks it.

@@ -6,9 +6,6 @@ import io
 import numpy as np
 import pytest
 import torch
-from mpe2 import simple_adversary_v3, simple_spread_v4
-from pettingzoo.butterfly import knights_archers_zombies_v11
-from pettingzoo.classic import tictactoe_v3
 from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictSequential
 from torch import nn
 from torchrl import envs, modules, objectives, trainers
@@ -17,6 +14,7 @@ from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
 
 import marl_replay as mr
 from envs import BitFlipping, Counting
+from marl_replay.cli.environments import make
 from marl_replay.integrations.torchrl import ReplayBuffer
 
 pytestmark = pytest.mark.filterwarnings("ignore::Warning:(?!marl_replay)")
@@ -59,14 +57,14 @@ def q_policies(env):
 
 
 CASES = {
-    "one group": (lambda: zoo(simple_spread_v4.parallel_env(max_cycles=7)), q_policies),
-    "two groups": (lambda: zoo(simple_adversary_v3.parallel_env(max_cycles=7), return_state=True), q_policies),
+    "one group": (lambda: zoo(make("simple_spread", max_cycles=7)), q_policies),
+    "two groups": (lambda: zoo(make("simple_adversary", max_cycles=7), return_state=True), q_policies),
     "one-hot actions": (lambda: zoo(Counting(), categorical_actions=False), None),
     "a death ends all": (counting, q_policies),
     "play goes on after a death": (lambda: counting(done_on_any=False), q_policies),
     "Dict observations": (lambda: zoo(BitFlipping(bits=2), use_mask=True, done_on_any=False), None),
-    "zombies": (lambda: zoo(knights_archers_zombies_v11.parallel_env(max_cycles=9), use_mask=True), None),
-    "turns and action masks": (lambda: zoo(tictactoe_v3.env(), use_mask=True), None),
+    "zombies": (lambda: zoo(make("knights_archers_zombies", max_cycles=9), use_mask=True), None),
+    "turns and action masks": (lambda: zoo(make("tictactoe"), use_mask=True), None),
     "copies": (lambda: envs.SerialEnv(2, lambda: counting(done_on_any=False)), None),
     "VMAS": (vmas, None),
     "VMAS, transformed": (lambda: with_returns(vmas(continuous_actions=False)), q_policies),
@@ -243,7 +241,7 @@ def test_bad_batches_are_refused_by_key_and_nothing_is_stored():
 
 
 def test_a_group_whose_agents_differ_is_refused():
-    env = zoo(simple_adversary_v3.parallel_env(), group_map=envs.MarlGroupMapType.ALL_IN_ONE_GROUP)
+    env = zoo(make("simple_adversary"), group_map=envs.MarlGroupMapType.ALL_IN_ONE_GROUP)
 
     with pytest.raises(ValueError, match="group_map"):
         ReplayBuffer(env, 900)
@@ -295,7 +293,7 @@ def loss_of(name, env, group):
 
 
 WORLDS = {
-    "PettingZoo": lambda smooth: zoo(simple_adversary_v3.parallel_env(max_cycles=7, continuous_actions=smooth)),
+    "PettingZoo": lambda smooth: zoo(make("simple_adversary", max_cycles=7, continuous_actions=smooth)),
     "VMAS": lambda smooth: vmas("simple_tag", continuous_actions=smooth),
 }
 

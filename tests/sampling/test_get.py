@@ -4,11 +4,11 @@ import threading
 
 import numpy as np
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 import marl_replay as mr
+from tests.optional import tensor
 from tests.play import live, numbers_store, one_life
 
 INTEGERS = st.integers(-5, 200) | st.integers() | st.sampled_from([2**31, 2**63 - 1, 2**63, -(2**63), 2**64 + 2])
@@ -33,7 +33,7 @@ def test_any_integer_gives_its_own_step_or_an_error(index):
 
 @pytest.mark.parametrize(
     "form",
-    [list, tuple, torch.tensor, np.int32, np.uint64, lambda x: np.repeat(x, 2)[::2], lambda x: np.array(x, ">i8")],
+    [list, tuple, tensor, np.int32, np.uint64, lambda x: np.repeat(x, 2)[::2], lambda x: np.array(x, ">i8")],
 )
 def test_an_index_may_come_in_any_form(form):
     sampler = mr.AgentSampler(one_life([10, 11, 12, 13]))

@@ -4,16 +4,15 @@ import pickle
 
 import numpy as np
 import pytest
-import torch
 from gymnasium import spaces
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from torch.utils.data import DataLoader
 
 import marl_replay as mr
 from marl_replay.export import as_dataset
 from marl_replay.sampling.shares import apportion
 from tests.compare import STEP_FIELDS, assert_same
+from tests.optional import torch
 from tests.play import DONE, SEEN, RandomPlay, live, numbers_store, one_life
 from tests.reference import tree
 
@@ -249,7 +248,7 @@ def test_a_state_that_one_sampler_refuses_changes_none():
 def test_a_mix_can_be_prefetched_and_be_a_dataset():
     mix = mr.Mix([sampler_of(0, device="cpu"), sampler_of(10, device="cpu")], [1, 3])
 
-    first, second = DataLoader(as_dataset(mix, 64, batches=2), batch_size=None, num_workers=2)
+    first, second = torch.utils.data.DataLoader(as_dataset(mix, 64, batches=2), batch_size=None, num_workers=2)
     with mix.prefetch(4) as batches:
         assert next(batches).to_tensordict()["source"].tolist() == [0, 1, 1, 1]
 

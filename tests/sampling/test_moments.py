@@ -4,13 +4,13 @@ import pickle
 
 import numpy as np
 import pytest
-import torch
 from gymnasium import spaces
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import marl_replay as mr
 from marl_replay.sampling import moments
+from tests.optional import torch
 from tests.play import DONE, SEEN, RandomPlay, goal_reward, live, numbers_store, one_life
 from tests.reference import tree
 

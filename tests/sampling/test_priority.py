@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
 import marl_replay as mr
 from marl_replay.sampling import parts_of
+from tests.optional import torch
 from tests.play import RandomPlay, live, numbers_store, one_life
 
 PLAIN = mr.Priority(alpha=1, beta=1, epsilon=0)

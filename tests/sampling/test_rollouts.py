@@ -2,9 +2,9 @@ import pickle
 import re
 
 import pytest
-import torch
 
 import marl_replay as mr
+from tests.optional import torch
 from tests.play import RandomPlay, live, numbers_store, one_life
 
 ALIKE = [("discrete", "discrete")] * 3

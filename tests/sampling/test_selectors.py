@@ -5,13 +5,13 @@ import time
 
 import numpy as np
 import pytest
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
 import marl_replay as mr
 from tests.compare import Comparison
+from tests.optional import torch
 from tests.play import live, numbers_store, one_life
 from tests.sampling.test_against_reference import cases
 

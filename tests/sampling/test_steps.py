@@ -5,12 +5,12 @@ import threading
 
 import numpy as np
 import pytest
-import torch
 from gymnasium import spaces
 from scipy import stats
 
 import marl_replay as mr
 from envs import Counting
+from tests.optional import HAS_TORCH, torch
 from tests.play import RandomPlay, live, numbers_store, one_life
 
 
@@ -199,7 +199,9 @@ def test_flat_joins_the_agents_one_hot_with_zeros_for_the_absent():
         mr.IndependentSampler(store).sample(1).flat("obs")
 
 
-cuda = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device"))
+cuda = pytest.param(
+    "cuda", marks=pytest.mark.skipif(not (HAS_TORCH and torch.cuda.is_available()), reason="no CUDA device")
+)
 
 
 @pytest.mark.parametrize("device", ["cpu", "meta", cuda])

@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
-import torch
 from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import marl_replay as mr
 from tests.compare import Comparison
+from tests.optional import torch
 from tests.play import live, numbers_store, one_life
 from tests.reference import tree
 from tests.sampling.test_against_reference import cases

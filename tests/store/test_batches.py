@@ -2,13 +2,13 @@
 
 import numpy as np
 import pytest
-import torch
 from gymnasium import spaces
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import marl_replay as mr
 from tests.compare import compare_samplers
+from tests.optional import torch
 from tests.play import DONE, NUMBER, SEEN, RandomPlay, numbers_store
 from tests.reference import stack
 

@@ -9,13 +9,13 @@ import time
 
 import numpy as np
 import pytest
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import marl_replay as mr
 from marl_replay.files import manifest
 from tests.compare import Comparison
+from tests.optional import torch
 from tests.play import RandomPlay, live, numbers_store, one_life
 from tests.processes import forked
 

@@ -5,10 +5,10 @@ import itertools
 
 import numpy as np
 import pytest
-import torch
 from gymnasium import spaces
 
 from marl_replay.kernels import object_layout
+from tests.optional import tensor
 from tests.play import numbers_store
 
 SEEN = spaces.Box(0, 9, (2, 2), np.float32)
@@ -16,9 +16,9 @@ FRAME = np.array([[1, 2], [3, 4]], np.float32)
 MISSING = object()
 FLAGS = [False, True, np.False_, np.True_, 0, 1, 2, None, MISSING, np.array(True), "yes"]
 VALUES = [
-    [1, np.int64(2), np.int32(1), True, 1.0, 3, -1, 2**70, np.array(2), np.array([2]), torch.tensor(1), None, MISSING],
+    [1, np.int64(2), np.int32(1), True, 1.0, 3, -1, 2**70, np.array(2), np.array([2]), tensor(1), None, MISSING],
     [FRAME, FRAME.T, FRAME[::-1], FRAME.astype(">f4"), FRAME.astype(np.int32), FRAME.ravel(), FRAME[None], FRAME[:1],
-     np.broadcast_to(FRAME[0], (2, 2)), np.ma.array(FRAME), FRAME.tolist(), torch.tensor(FRAME), None, MISSING],
+     np.broadcast_to(FRAME[0], (2, 2)), np.ma.array(FRAME), FRAME.tolist(), tensor(FRAME), None, MISSING],
     [0.5, 2, np.int64(2), np.float32(0.5), np.float64(0.5), np.float16(0.5), True, np.nan, 10**400, "1", None, MISSING],
     FLAGS,
     FLAGS,

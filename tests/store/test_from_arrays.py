@@ -2,12 +2,12 @@ import tracemalloc
 
 import numpy as np
 import pytest
-import torch
 from gymnasium import spaces
 
 import marl_replay as mr
 from marl_replay.store.bulk import marking, writing
 from tests.compare import assert_same
+from tests.optional import torch
 
 THREE = spaces.Discrete(3)
 AGENTS = ["a", "b"]

@@ -8,10 +8,10 @@ import weakref
 import numpy as np
 import psutil
 import pytest
-import torch
 from gymnasium import spaces
 
 import marl_replay as mr
+from tests.optional import torch
 from tests.play import NUMBER, RandomPlay, live, numbers_store, one_life
 
 

@@ -2,11 +2,11 @@
 
 import gymnasium
 import numpy as np
-import pettingzoo
 import pytest
 
 import marl_replay as mr
 from envs import Counting
+from marl_replay.cli.environments import make
 from tests.wrappers.logs import legal_action
 
 OPTIONS = [{"delay": 0}, {"delay": 2}, {"delay": 1, "history": 3}, {"delay": 3, "history": 2, "padding": "repeat"}]
@@ -52,7 +52,7 @@ def test_parallel(options):
 
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
 def test_aec_with_the_current_mask_in_the_infos(options):
-    watch = Watch(pettingzoo.make("aec", "classic/connect_four-v3"), options)
+    watch = Watch(make("classic/connect_four", "aec"), options)
     for _ in range(2):
         watch.env.reset()
         for agent in watch.env.agent_iter():

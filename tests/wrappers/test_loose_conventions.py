@@ -4,10 +4,10 @@ import gymnasium
 import ml_dtypes
 import numpy as np
 import pytest
-import torch
 from gymnasium import spaces
 
 import marl_replay as mr
+from tests.optional import tensor, torch
 from tests.play import NUMBER, numbers_store
 from tests.wrappers.scripted import Scripted, play, steps_of
 from tests.wrappers.test_recorders import Turns
@@ -156,7 +156,7 @@ def test_any_other_dict_for_an_array_is_called_a_dict(space):
         numbers_store(seen=space).begin({"a": {"pixels": 1}})
 
 
-@pytest.mark.parametrize("vector", [[1, 2], np.ones(2), torch.ones(2)], ids=["list", "array", "tensor"])
+@pytest.mark.parametrize("vector", [[1, 2], np.ones(2), tensor([1.0, 1.0])], ids=["list", "array", "tensor"])
 def test_a_reward_vector_is_refused_with_advice(vector):
     advice = r"reward of '[aA]' has shape .*2,?\), but a reward is one number.*extras="
     store = numbers_store()

@@ -4,9 +4,6 @@ Atari is left out: its ROMs do not come with the package.
 """
 
 import gymnasium
-import gymnasium_robotics  # noqa: F401
-import mpe2  # noqa: F401
-import pettingzoo
 import pytest
 import supersuit
 from gymnasium.utils.env_checker import check_env
@@ -15,6 +12,7 @@ from pettingzoo.test.example_envs import generated_agents_env_v0, generated_agen
 
 import marl_replay as mr
 from envs import BitFlipping, Counting, TwoStep
+from marl_replay.cli.environments import make, pettingzoo_ids
 from tests.compare import Comparison, compare_samplers
 from tests.play import reached
 from tests.reference import Log
@@ -22,20 +20,23 @@ from tests.wrappers.logs import play_aec, play_parallel, play_single
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
+TAXI = next(name for name in gymnasium.registry if name.startswith("Taxi"))
 OPTIONS = {"history": 2, "n_step": 3, "gamma": 0.9, "prev_action": True, "seed": 0}
 SHORT = {"butterfly": {"max_cycles": 7}, "sisl": {"max_cycles": 7}, "mpe": {"max_cycles": 5}}
 
 
 def ids(api):
-    return [name for name in getattr(pettingzoo, f"{api}_registry") if not name.startswith("atari/")]
+    takes_turns = [name for name in pettingzoo_ids(api) if name.startswith("classic/") and "/rps" not in name]
+    names = [name for name in pettingzoo_ids(api) if api == "aec" or name not in takes_turns]
+    return [name for name in names if not name.startswith("atari/")]
 
 
-def make(api, name):
+def make_short(api, name):
     options = SHORT.get(name.split("/")[0], {})
     if "pistonball" in name:
-        env = pettingzoo.make(api, name, n_pistons=4, **options)
+        env = make(name, api, n_pistons=4, **options)
         return supersuit.resize_v1(supersuit.color_reduction_v0(env, mode="full"), 32, 32)
-    return pettingzoo.make(api, name, **options)
+    return make(name, api, **options)
 
 
 def recorded(env, play, steps, **options):
@@ -48,19 +49,19 @@ def recorded(env, play, steps, **options):
 @pytest.mark.parametrize("name", ids("parallel"))
 def test_parallel(name):
     state = name.startswith("mpe") or "pursuit" in name
-    compare_samplers(*recorded(make("parallel", name), play_parallel, 19, capacity=17, state=state), **OPTIONS)
+    compare_samplers(*recorded(make_short("parallel", name), play_parallel, 19, capacity=17, state=state), **OPTIONS)
 
 
 @pytest.mark.parametrize("name", ids("aec"))
 def test_aec(name):
-    env = make("aec", name)
+    env = make_short("aec", name)
     turns = 150 if name.startswith("classic") else 18 * len(env.possible_agents)
     compare_samplers(*recorded(env, play_aec, turns, capacity=15, state=name.startswith("mpe")), **OPTIONS)
 
 
 @pytest.mark.parametrize(("api", "play", "steps"), [("parallel", play_parallel, 400), ("aec", play_aec, 1500)])
 def test_knights_and_archers_who_die_one_by_one(api, play, steps):
-    env = pettingzoo.make(api, "butterfly/knights_archers_zombies-v11", spawn_delay=2, max_zombies=30)
+    env = make("butterfly/knights_archers_zombies", api, spawn_delay=2, max_zombies=30)
     store, log = recorded(env, play, steps, capacity=130)
 
     lengths = [{life.T for life in log.lives if life.episode == e} for e in log.episode.values() for e in range(1, e)]
@@ -69,7 +70,7 @@ def test_knights_and_archers_who_die_one_by_one(api, play, steps):
 
 
 def test_walkers_who_fall():
-    env = pettingzoo.make("parallel", "sisl/multiwalker-v10")
+    env = make("sisl/multiwalker", "parallel")
     store, log = recorded(env, play_parallel, 200, capacity=150, state=True)
 
     assert store.terminated.any()
@@ -86,11 +87,13 @@ def test_hundreds_of_agents():
 
 
 def test_a_frame_stack_that_reuses_its_array():
-    env = supersuit.frame_stack_v2(make("parallel", "mpe/simple_spread-v4"), 3)
+    env = supersuit.frame_stack_v2(make_short("parallel", "mpe/simple_spread"), 3)
     compare_samplers(*recorded(env, play_parallel, 12, capacity=20), **OPTIONS)
 
 
-@pytest.mark.parametrize("name", ["CartPole-v1", "Pendulum-v1", "Taxi-v4", "Blackjack-v1", "PointMaze_UMaze-v3"])
+@pytest.mark.parametrize(
+    "name", ["CartPole-v1", "Pendulum-v1", TAXI, "Blackjack-v1", "gymnasium_robotics:PointMaze_UMaze-v3"]
+)
 def test_gymnasium(name):
     store, log = recorded(gymnasium.make(name, max_episode_steps=14), play_single, 60, capacity=40)
 
@@ -125,12 +128,12 @@ def delayed(env):
 
 @pytest.mark.parametrize("wrap", [lambda env: mr.record(env, capacity=100), delayed], ids=["recorded", "delayed"])
 def test_the_wrappers_pass_the_libraries_own_checks(wrap):
-    for name in ("mpe/simple_speaker_listener-v4", "butterfly/knights_archers_zombies-v11"):
-        parallel_api_test(wrap(make("parallel", name)), num_cycles=30)
-        parallel_seed_test(lambda name=name: wrap(make("parallel", name)), num_cycles=20)
-    for name in ("classic/tictactoe-v3", "classic/texas_holdem_no_limit-v6", "mpe/simple_spread-v4"):
-        api_test(wrap(make("aec", name)), num_cycles=30)
-        seed_test(lambda name=name: wrap(make("aec", name)), num_cycles=20)
+    for name in ("mpe/simple_speaker_listener", "butterfly/knights_archers_zombies"):
+        parallel_api_test(wrap(make_short("parallel", name)), num_cycles=30)
+        parallel_seed_test(lambda name=name: wrap(make_short("parallel", name)), num_cycles=20)
+    for name in ("classic/tictactoe", "classic/texas_holdem_no_limit", "mpe/simple_spread"):
+        api_test(wrap(make_short("aec", name)), num_cycles=30)
+        seed_test(lambda name=name: wrap(make_short("aec", name)), num_cycles=20)
     for name in ("CartPole-v1", "Pendulum-v1"):
         check_env(wrap(gymnasium.make(name)), skip_render_check=True)
 

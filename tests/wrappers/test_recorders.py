@@ -7,12 +7,13 @@ import numpy as np
 import pettingzoo
 import pytest
 import supersuit
-from mpe2 import simple_spread_v4
 from pettingzoo.utils import wrappers
 from pettingzoo.utils.conversions import parallel_to_aec, turn_based_aec_to_parallel
 
 import marl_replay as mr
 from envs import Counting
+from marl_replay.cli.environments import make
+from tests.optional import black_death_v4
 from tests.play import NUMBER
 from tests.reference import tree
 
@@ -124,7 +125,7 @@ def test_an_existing_store_must_fit():
         (Counting(), {"capacity": 9}, "existing store"),
         (Counting(), {"state": True}, "state_space"),
         (Counting(agents=4), {}, "agent_3"),
-        (simple_spread_v4.parallel_env(), {}, "observation space of 'agent_0'"),
+        (make("simple_spread"), {}, "observation space of 'agent_0'"),
         (parallel_to_aec(Counting()), {}, "turn_based=True"),
     ):
         with pytest.raises(ValueError, match=problem):
@@ -134,14 +135,14 @@ def test_an_existing_store_must_fit():
 @pytest.mark.parametrize(
     ("build", "advice"),
     [
-        (lambda: supersuit.black_death_v3(simple_spread_v4.parallel_env(max_cycles=3)), "beneath that wrapper"),
-        (lambda: supersuit.flatten_v0(supersuit.black_death_v3(simple_spread_v4.env())), "beneath that wrapper"),
+        (lambda: supersuit.black_death_v3(make("simple_spread", max_cycles=3)), "beneath that wrapper"),
+        (lambda: supersuit.flatten_v0(supersuit.black_death_v3(make("simple_spread", "aec"))), "beneath that wrapper"),
         (
-            lambda: supersuit.pettingzoo_env_to_vec_env_v1(wrappers.BlackDeathParallelV4(Counting())),
+            lambda: supersuit.pettingzoo_env_to_vec_env_v1(black_death_v4(Counting())),
             "beneath that wrapper",
         ),
         (lambda: wrappers.MultiEpisodeParallelEnv(Counting(), 2), "beneath that wrapper"),
-        (lambda: turn_based_aec_to_parallel(pettingzoo.make("aec", "classic/tictactoe-v3")), "Record the AEC"),
+        (lambda: turn_based_aec_to_parallel(make("classic/tictactoe", "aec")), "Record the AEC"),
     ],
 )
 def test_a_wrapper_that_hides_something_is_refused_with_advice(build, advice):
@@ -150,7 +151,7 @@ def test_a_wrapper_that_hides_something_is_refused_with_advice(build, advice):
 
 
 def test_beneath_black_death_the_last_step_is_a_truncation():
-    recorder = mr.record(simple_spread_v4.parallel_env(max_cycles=3), capacity=50)
+    recorder = mr.record(make("simple_spread", max_cycles=3), capacity=50)
     env = supersuit.black_death_v3(recorder)
     env.reset()
     while env.agents:
@@ -248,7 +249,7 @@ def test_what_is_stored_is_what_a_random_observe_showed():
 
 def tictactoe(moves):
     """Breaks at the first `terminated`, and resets."""
-    env = mr.record(pettingzoo.make("aec", "classic/tictactoe-v3"), capacity=50)
+    env = mr.record(make("classic/tictactoe", "aec"), capacity=50)
     env.reset()
     for move in moves:
         env.step(move)
@@ -275,7 +276,7 @@ def test_a_drawn_games_empty_mask_is_all_true():
 
 
 def test_the_aec_recorder_returns_what_the_bare_environment_does():
-    bare, env = (pettingzoo.make("aec", "classic/tictactoe-v3") for _ in range(2))
+    bare, env = (make("classic/tictactoe", "aec") for _ in range(2))
     env = mr.record(env, capacity=50)
     bare.reset(), env.reset()
     for move in (0, 3, 1, 4, 2, None, None):

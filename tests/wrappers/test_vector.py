@@ -4,12 +4,13 @@ import pytest
 import supersuit
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
-from mpe2 import simple_spread_v4
-from pettingzoo.utils.wrappers import BaseParallelWrapper, BlackDeathParallelV4
+from pettingzoo.utils.wrappers import BaseParallelWrapper
 
 import marl_replay as mr
 from envs import Counting
+from marl_replay.cli.environments import make
 from tests.compare import compare_samplers
+from tests.optional import black_death_v4
 from tests.play import NUMBER
 from tests.reference import Log, tree
 from tests.wrappers.logs import play_parallel
@@ -152,7 +153,7 @@ def test_what_supersuit_hides_is_refused_with_advice():
 def test_stable_baselines_wrapper_goes_around_the_recorder():
     from supersuit.vector.sb3_vector_wrapper import SB3VecEnvWrapper
 
-    recorder = mr.record(vectorised(simple_spread_v4.parallel_env(max_cycles=2), 2), capacity=50)
+    recorder = mr.record(vectorised(make("simple_spread", max_cycles=2), 2), capacity=50)
     env = SB3VecEnvWrapper(recorder)
     env.reset()
     for _ in range(3):
@@ -176,7 +177,7 @@ def test_black_death_inside_worker_processes_is_noticed():
     with pytest.raises(ValueError, match="black_death_v3"):
         play(hidden(supersuit.black_death_v3(Counting(length=3))))
     with pytest.warns(UserWarning, match="only zeros"):
-        play(hidden(BlackDeathParallelV4(Counting(deaths={"agent_1": 0}))))
+        play(hidden(black_death_v4(Counting(deaths={"agent_1": 0}))))
 
 
 def test_copies_with_early_deaths_share_a_store():

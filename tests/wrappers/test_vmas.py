@@ -3,13 +3,14 @@
 import gymnasium
 import numpy as np
 import pytest
-import torch
-import vmas
 from gymnasium import spaces
 
 import marl_replay as mr
 from tests.compare import compare_episodes, compare_samplers
 from tests.reference import Log
+
+torch = pytest.importorskip("torch")
+vmas = pytest.importorskip("vmas")
 
 COPIES = 3
 pytestmark = pytest.mark.filterwarnings("ignore:The Gymnasium Vector wrapper")
