@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from mpe2 import simple_speaker_listener_v4
 
 import marl_replay as mr
 from envs import Counting
+from marl_replay.cli.environments import make
 from tests.pages import blocks
 
 pytest.importorskip("agilerl")
@@ -78,7 +78,7 @@ def test_its_own_memory_bootstraps_from_the_next_episode_and_ours_does_not(copie
 
 
 def test_agents_with_different_spaces_and_continuous_actions():
-    build = functools.partial(simple_speaker_listener_v4.parallel_env, max_cycles=5, continuous_actions=True)
+    build = functools.partial(make, "simple_speaker_listener", max_cycles=5, continuous_actions=True)
     theirs, ours = on_both(build)
 
     differs = (ours["next_obs", "listener_0"] != theirs["next_obs", "listener_0"]).any(1)

@@ -113,7 +113,7 @@ def test_spaces_may_be_nested_64_deep_and_no_deeper(tmp_path):
     body["schema"]["spaces"][0] = {"type": "Tuple", "spaces": [body["schema"]["spaces"][0]]}
     for text in (manifest.with_checksum(body), b"[" * 100_000):
         (tmp_path / "manifest.json").write_bytes(text)
-        with pytest.raises(mr.CheckpointError, match=r"64 deep|recursion"):
+        with pytest.raises(mr.CheckpointError, match=r"64 deep|is damaged"):
             mr.Store.load(tmp_path)
 
 

@@ -48,7 +48,7 @@ def recorded(env, play, steps, **options):
 
 @pytest.mark.parametrize("name", ids("parallel"))
 def test_parallel(name):
-    state = name.startswith("mpe") or "pursuit" in name
+    state = name.startswith("mpe") or "pursuit-v6" in name
     compare_samplers(*recorded(make_short("parallel", name), play_parallel, 19, capacity=17, state=state), **OPTIONS)
 
 
@@ -61,7 +61,8 @@ def test_aec(name):
 
 @pytest.mark.parametrize(("api", "play", "steps"), [("parallel", play_parallel, 400), ("aec", play_aec, 1500)])
 def test_knights_and_archers_who_die_one_by_one(api, play, steps):
-    env = make("butterfly/knights_archers_zombies", api, spawn_delay=2, max_zombies=30)
+    pace = "spawn_rate" if "butterfly/knights_archers_zombies-v10" in ids(api) else "spawn_delay"
+    env = make("knights_archers_zombies", api, max_zombies=30, **{pace: 2})
     store, log = recorded(env, play, steps, capacity=130)
 
     lengths = [{life.T for life in log.lives if life.episode == e} for e in log.episode.values() for e in range(1, e)]

@@ -157,7 +157,7 @@ def test_what_cannot_work_is_refused():
     for env, names in ((Pair(), ["a", "b", "c"]), (gymnasium.make("CartPole-v1"), NAMES)):
         with pytest.raises(ValueError, match="Tuples with a part for each name"):
             mr.record(env, capacity=50, agents=names)
-    with pytest.raises(ValueError, match="delay_observations does not work on a Tuple"):
+    with pytest.raises(ValueError, match="delay_observations does not work on VMAS or a Tuple"):
         mr.delay_observations(mr.record(Pair(), capacity=50, agents=NAMES), 1)
 
 

@@ -8,4 +8,4 @@ from marl_replay.batch.values import FieldValues
 
 @derived("t", needs=["_age"])
 def t(values: FieldValues) -> np.ndarray:
-    return np.asarray(np.maximum(values["_age"], 0))
+    return np.asarray(np.maximum(values["_age"], np.int32(0)))
