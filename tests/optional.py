@@ -1,5 +1,6 @@
 """What some environments of `make test-compat` lack. A test that uses it is skipped there."""
 
+import importlib.metadata
 import importlib.util
 
 import numpy as np
@@ -33,3 +34,11 @@ def black_death_v4(env):
     if not hasattr(wrappers, "BlackDeathParallelV4"):
         pytest.skip("This PettingZoo has no BlackDeathParallelV4.")
     return wrappers.BlackDeathParallelV4(env)
+
+
+def _is_older(library, *version):
+    is_there = importlib.util.find_spec(library) is not None
+    return is_there and tuple(map(int, importlib.metadata.version(library).split(".")[:2])) < version
+
+
+weighs_agents = pytest.mark.skipif(_is_older("torchrl", 0, 15), reason="Its losses cannot yet weigh a group's steps.")

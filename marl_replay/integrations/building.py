@@ -1,5 +1,6 @@
 """What the adapters share: their options, their store, and their way to a device."""
 
+import gc
 import warnings
 import zlib
 from collections.abc import Collection, Mapping, Sequence
@@ -36,6 +37,11 @@ def split_options(
     return for_store, for_sampler
 
 
+def warn_of_default_gamma(n_step: int, gamma: float | None) -> None:
+    if n_step > 1 and gamma is None:
+        warnings.warn("n-step returns are summed with gamma=0.99. Give the buffer your learner's gamma.", stacklevel=3)
+
+
 def open_store(
     observation_spaces: Mapping[Any, Any], action_spaces: Mapping[Any, Any], capacity: float, **options: Any
 ) -> Store:
@@ -43,6 +49,7 @@ def open_store(
     path = options.get("path")
     if path is None or is_vacant(as_path(path)):
         return Store(observation_spaces, action_spaces, capacity, **options)
+    gc.collect()  # A model that was deleted may still hold the files, in a cycle of references.
     store = Store.open(path)
     wanted = {
         "observation_spaces": observation_spaces,

@@ -198,9 +198,11 @@ def _write(
         for number in range(start, stop):
             if not _has_step(given, number):
                 continue
-            for writes_left in range(1 if _goes_on(rings, given, number, lane) else 2, 0, -1):
-                _stage(pending, given, number, lane, BEGIN if writes_left == 2 else ADD, np.bool_(True))
-                _commit(rings, pending, signed(1))
+            goes_on = _goes_on(rings, given, number, lane)
+            for operation in (BEGIN, ADD):  # As a loop, the commit is compiled into this kernel only once.
+                if operation == ADD or not goes_on:
+                    _stage(pending, given, number, lane, signed(operation), np.bool_(True))
+                    _commit(rings, pending, signed(1))
     return 0
 
 

@@ -33,8 +33,8 @@ class Input(NamedTuple):
 class TransitionWriter:
     """Stores each observation once, where a transition's `obs` is the `next_obs` before it in its lane, bit for bit.
 
-    Anywhere else an episode begins, and what was open is truncated. So every transition comes back as it was given, in
-    whatever order they arrive. What no input has is zeros, but for "acts", which is true.
+    Anywhere else an episode begins, and what was open is truncated. So in whatever order transitions arrive,
+    none is joined to another's observation. What no input has is zeros, but for "acts", which is true.
     """
 
     def __init__(self, store: Store, inputs: Sequence[Input]) -> None:

@@ -12,6 +12,7 @@ from torchrl import modules, objectives
 from torchrl.data import Bounded
 
 import marl_replay as mr
+from tests.optional import weighs_agents
 from tests.sampling.test_steps import counted
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -60,6 +61,7 @@ class Critic(nn.Linear):
         return super().forward(torch.cat([observation, action], -1))
 
 
+@weighs_agents
 @pytest.mark.parametrize("kind", [mr.JointSampler, mr.IndependentSampler])
 @pytest.mark.parametrize("n_step", [1, 3])
 @pytest.mark.parametrize("name", ["DDPG", "SAC"])

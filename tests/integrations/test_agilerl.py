@@ -1,6 +1,7 @@
 """AgileRL's own training loop, on its own memory and on ours. `make test-agilerl` runs these where it is installed."""
 
 import functools
+import pickle
 
 import numpy as np
 import pytest
@@ -194,6 +195,21 @@ def test_bad_input_is_refused_by_name(tmp_path):
     memory.clear()
     with pytest.raises(mr.NotEnoughData):
         memory.sample(1)
+
+
+def test_a_pickled_memory_goes_on_once_it_has_an_environment():
+    env = VectorEnv([Counting] * COPIES)
+    memory = ReplayBuffer(env, 500)
+    data = play(env, [memory], 3)
+
+    loaded = pickle.loads(pickle.dumps(memory))
+
+    assert_same(loaded.sample(9), memory.sample(9))
+    with pytest.raises(ValueError, match=r"assign memory\.env"):
+        loaded.add(data)
+    loaded.env = VectorEnv([Counting] * COPIES)
+    play(loaded.env, [loaded], 5)
+    assert len(loaded) == 16 and all_of_ours(loaded)["next_obs", "agent_0"][-1].tolist() == [0, 1, 5]
 
 
 def test_the_code_of_the_manual_runs(tmp_path, monkeypatch):

@@ -168,6 +168,11 @@ def test_one_step_returns_leave_gamma_to_the_algorithm():
     assert walk(ReplayBuffer(9, LINE, spaces.Discrete(2)), 0, [1]).sample(1).discounts is None
 
 
+def test_n_step_returns_without_a_gamma_are_warned_of():
+    with pytest.warns(UserWarning, match="your learner's gamma"):
+        ReplayBuffer(9, LINE, spaces.Discrete(2), n_steps=2)
+
+
 def test_a_time_limit_is_an_end_if_the_buffer_is_told_not_to_look():
     buffer = ReplayBuffer(9, LINE, spaces.Discrete(2), handle_timeout_termination=False)
 
@@ -237,7 +242,7 @@ def test_a_subclass_of_the_algorithm_can_report_errors():
 
 
 def test_draws_go_to_the_device_that_is_assigned():
-    buffer = walk(ReplayBuffer(9, LINE, spaces.Discrete(2), n_steps=2), 0, [1])
+    buffer = walk(ReplayBuffer(9, LINE, spaces.Discrete(2), n_steps=2, gamma=0.5), 0, [1])
 
     buffer.device = torch.device("meta")
 
@@ -250,7 +255,7 @@ def test_draws_go_to_the_device_that_is_assigned():
 @pytest.mark.parametrize("kind", [ReplayBuffer, HerReplayBuffer])
 @pytest.mark.parametrize("on_disk", [False, True])
 def test_a_saved_model_and_buffer_go_on_with_the_same_draws(kind, on_disk, tmp_path):
-    options = {"n_steps": 2, "path": tmp_path / "replay" if on_disk else None}
+    options = {"n_steps": 2, "gamma": 0.99, "path": tmp_path / "replay" if on_disk else None}
     model = model_of(sb3.SAC, make_vec_env(lambda: bits(True), 2), kind, options).learn(100)
     model.save(tmp_path / "model")
     model.save_replay_buffer(tmp_path / "buffer")
@@ -272,6 +277,17 @@ def test_a_store_on_disk_is_continued_by_a_buffer_like_its_own(tmp_path):
         buffer = walk(ReplayBuffer(9, LINE, spaces.Discrete(2), path=tmp_path), 2, [3])
 
     assert all_of_ours(buffer).rewards.ravel().tolist() == [1, 2, 3]
+
+
+def test_a_deleted_model_leaves_its_store_on_disk_to_the_loaded_one(tmp_path):
+    model = model_of(sb3.DQN, make_vec_env("CartPole-v1"), ReplayBuffer, {"path": tmp_path / "replay"}).learn(40)
+    model.save(tmp_path / "model")
+    del model
+
+    with pytest.warns(UserWarning, match="the 40 steps that are already"):
+        loaded = sb3.DQN.load(tmp_path / "model", make_vec_env("CartPole-v1")).learn(40)
+
+    assert loaded.replay_buffer.size() == 80
 
 
 def test_compressed_frames_are_the_stock_buffers():

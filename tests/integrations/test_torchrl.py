@@ -16,6 +16,7 @@ import marl_replay as mr
 from envs import BitFlipping, Counting
 from marl_replay.cli.environments import make
 from marl_replay.integrations.torchrl import ReplayBuffer
+from tests.optional import weighs_agents
 
 pytestmark = pytest.mark.filterwarnings("ignore::Warning:(?!marl_replay)")
 FLAGS = ("done", "terminated", "truncated")
@@ -111,6 +112,8 @@ def assert_same(found, wanted, has_deaths=False):
                 expected = expected * alive.reshape(*alive.shape, *[1] * (expected.ndim - 2))
         elif path == ("next", group, "truncated"):
             expected = expected & ~wanted["next", group, "terminated"]
+        if path[-1] == "action_mask":  # As in every batch, a mask without a legal action is all true.
+            expected = expected | ~expected.any(-1, keepdim=True)
         if key != "index":
             torch.testing.assert_close(found[key], expected, rtol=0, atol=0, msg=lambda text, k=key: f"{k}: {text}")
 
@@ -174,6 +177,82 @@ def test_a_new_trajectory_number_ends_an_episode_unless_an_agents_death_has_caus
     assert buffer[:]["collector", "traj_ids"].tolist() == [0, 1, 1, 2, 3]
 
 
+@pytest.mark.parametrize("build", [lambda: envs.GymEnv("Pendulum-v1"), lambda: counting(done_on_any=False)])
+def test_a_step_whose_next_one_never_comes_keeps_its_flags(build):
+    env = build()
+    data = rollout(env)[::2]
+    buffer = ReplayBuffer(env, 900)
+
+    buffer.extend(data)
+
+    assert buffer.sampler.all().truncated[0, :-1].all()
+    assert_same(buffer[:], data, has_deaths=True)
+
+
+def test_the_workers_of_a_collector_get_a_lane_each():
+    data = torch.stack([rollout(zoo(Counting(length=length)), 8) for length in (8, 4)])
+    buffer = ReplayBuffer(zoo(Counting()), 900, lanes=2)
+
+    for part in data.split(2, 1):
+        buffer.extend(part.reshape(-1))
+
+    assert sorted(len(episode["agent_0"].reward) for episode in buffer.store.episodes()) == [4, 4, 8]
+
+
+@pytest.mark.parametrize("kind", [envs.SerialEnv, envs.ParallelEnv])
+@pytest.mark.parametrize("build", [lambda: envs.GymEnv("CartPole-v1"), counting], ids=["Gymnasium", "PettingZoo"])
+def test_copies_of_an_environment_need_not_have_started_and_stay_whole(kind, build):
+    env = envs.TransformedEnv(kind(2, build, **{"mp_start_method": "fork"} if kind is envs.ParallelEnv else {}))
+    buffer = ReplayBuffer(env, 900)
+    env.reset()
+    ReplayBuffer(env, 900)
+
+    buffer.extend(rollout(env, 3))
+    env.close()
+
+    assert len(buffer) == 6 and buffer.store.lanes == 2 and buffer.store.agents[0] == "agent_0"
+
+
+def test_each_of_several_groups_has_its_own_team_reward_and_may_have_its_own_buffer():
+    env = CASES["two groups"][0]()
+    data = rollout(env)
+    both, one = ReplayBuffer(env, 900), ReplayBuffer(env, 900)
+
+    both.extend(data)
+    one.extend(data.exclude("adversary", ("next", "adversary")))
+
+    assert ("next", "reward") not in both[:].keys(True) and one.store.agents == ["agent_0", "agent_1"]
+    for group in ("adversary", "agent"):
+        assert (both[:]["next", "team_reward", group] == data["next", group, "reward"].mean(1)).all()
+    assert (one[:]["next", "reward"] == both[:]["next", "team_reward", "agent"]).all()
+    assert_same(one[:], data.exclude("adversary", ("next", "adversary")))
+
+
+def test_a_reward_that_was_moved_to_the_root_is_everyones():
+    env = zoo(Counting(length=3))
+    data = rollout(env, 3).exclude(("next", "agent", "reward")).set(("next", "reward"), torch.tensor([[1.0], [2], [4]]))
+    buffer = ReplayBuffer(env, 900, n_step=2, gamma=0.5)
+
+    buffer.extend(data)
+
+    assert buffer[:]["next", "reward"].tolist() == [[1 + 0.5 * 2], [2 + 0.5 * 4], [4]]
+
+
+def test_the_policys_keys_are_zeros_in_random_play_before_and_after_it():
+    env = counting(done_on_any=False)
+    chosen = env.rollout(5, q_policies(env))
+    random = rollout(env, 5)
+    buffer = ReplayBuffer(env, 900, n_step=2, gamma=0.5)
+
+    for data in (random, chosen, random):
+        buffer.extend(data)
+
+    values = buffer[:]["agent", "action_value"][:, 0]
+    assert (values[5:10] == chosen["agent", "action_value"][:, 0]).all()
+    assert not values[:5].any() and not values[10:].any()
+    assert (buffer[:5].exclude("index") == buffer[10:].exclude("index")).all()
+
+
 def test_the_padding_of_split_trajectories_is_no_step():
     env = counting()
     buffer = ReplayBuffer(env, 900)
@@ -220,7 +299,7 @@ def test_hindsight_relabels_a_groups_goals_and_rewards():
 def test_bad_batches_are_refused_by_key_and_nothing_is_stored():
     env = counting()
     data = rollout(env)
-    buffer = ReplayBuffer(env, 900, n_step=2)
+    buffer = ReplayBuffer(env, 900, n_step=2, gamma=0.5)
     with pytest.raises(ValueError, match=r"\('next', 'reward'\) would not fit"):
         buffer.extend(data.clone().set(("next", "reward"), torch.zeros(12, 1)))
     buffer.extend(data)
@@ -236,8 +315,8 @@ def test_bad_batches_are_refused_by_key_and_nothing_is_stored():
     with pytest.raises(ValueError, match="Give a batch_size"):
         buffer.sample()
     assert len(buffer) == 12
-    with pytest.warns(UserWarning, match=r"did not have the keys \[\('late',\)\]"):
-        buffer.extend(data.clone().set("late", torch.zeros(12)))
+    with pytest.warns(UserWarning, match=r"did not have the keys \[\('next', 'late'\)\]"):
+        buffer.extend(data.clone().set(("next", "late"), torch.zeros(12)))
 
 
 def test_a_group_whose_agents_differ_is_refused():
@@ -269,6 +348,8 @@ def loss_of(name, env, group):
             mixer = TensorDictModule(modules.VDNMixer(len(env.group_map[group]), "cpu"), [chosen], [chosen[1]])
             loss = objectives.QMixerLoss(policy, mixer, action_space="categorical")
             loss.set_keys(action=action, action_value=value, local_value=chosen)
+            if len(env.group_map) > 1:
+                loss.set_keys(reward=("team_reward", group))
         return loss, policy
     spec = env.full_action_spec_unbatched[action]
     inputs, outputs = size_of(env, group), spec.shape[-1]
@@ -298,6 +379,7 @@ WORLDS = {
 }
 
 
+@weighs_agents
 @pytest.mark.parametrize("name", ["DQN", "QMIX", "DDPG", "SAC"])
 @pytest.mark.parametrize("world", WORLDS)
 @pytest.mark.parametrize("n_step", [1, 3])
@@ -305,7 +387,7 @@ def test_each_groups_loss_falls_and_sets_the_priorities(name, world, n_step):
     torch.manual_seed(0)
     env = WORLDS[world](name in ("DDPG", "SAC"))
     losses, policies = zip(*(loss_of(name, env, group) for group in env.group_map), strict=True)
-    buffer = ReplayBuffer(env, 900, batch_size=32, priority=mr.Priority(alpha=1, epsilon=1), n_step=n_step)
+    buffer = ReplayBuffer(env, 900, batch_size=32, priority=mr.Priority(alpha=1, epsilon=1), n_step=n_step, gamma=0.99)
     for _ in Collector(
         env, TensorDictSequential(*policies), frames_per_batch=24, total_frames=48, replay_buffer=buffer
     ):
@@ -360,6 +442,26 @@ def test_an_absent_agents_error_sets_no_priority():
     assert buffer.sampler.priorities(data["index"]).tolist() == [51, 51, 51, 4, 4]
 
 
+@pytest.mark.parametrize("size", [1, 2])
+def test_of_groups_of_one_size_each_needs_its_own_errors(size):
+    agents = [f"agent_{number}" for number in range(2 * size)]
+    groups = {"red": agents[:size], "blue": agents[size:]}
+    env = zoo(Counting(2 * size, deaths={"agent_0": 0}), use_mask=True, done_on_any=False, group_map=groups)
+    buffer = ReplayBuffer(env, 900, priority=mr.Priority(alpha=1, epsilon=1))
+    buffer.extend(rollout(env, 2))
+    data = buffer[:]
+    errors = torch.tensor([50.0, 1])[:size].expand(2, size)[..., None]
+
+    with pytest.warns(UserWarning, match="fit several groups"):
+        buffer.update_tensordict_priority(data.clone().set("td_error", errors))
+    data["red", "td_error"] = errors
+    data["blue", "td_error"] = torch.full_like(errors, 3)
+    buffer.update_tensordict_priority(data)
+
+    assert buffer.sampler.priorities(data["index"]).tolist() == [51, 4]
+
+
+@weighs_agents
 def test_torchrls_trainer_fills_it_and_learns_from_it():
     env = counting()
     loss, policy = loss_of("DQN", env, "agent")

@@ -27,6 +27,11 @@ def logged_moments(log, agents, field):
     return tree(lambda array: array.mean(0), stacked), tree(lambda array: array.std(0), stacked)
 
 
+def assert_alike(got, wanted):
+    assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
+    np.testing.assert_allclose(got, wanted, 1e-3)
+
+
 def assert_close(got, wanted):
     def leaf(wanted, got):
         assert got.dtype == np.float64 and got.shape == wanted.shape
@@ -112,7 +117,7 @@ def test_normalize_changes_real_floats_of_observations_and_nothing_else(kind, da
                 if (value := getattr(plain[agent], name)) is not None:
                     wanted = tree(normalized, value, mean, std, getattr(marks[agent], name))
                     result = getattr(got[agent], name)
-                    tree(lambda a, b: np.testing.assert_allclose(np.asarray(b), a, 1e-3, strict=True), wanted, result)
+                    tree(lambda a, b: assert_alike(np.asarray(b), a), wanted, result)
                     tree(lambda leaf: pytest.fail() if torch.is_tensor(leaf) != bool(device) else None, result)
 
 

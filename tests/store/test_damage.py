@@ -154,6 +154,7 @@ def test_an_odd_value_in_a_manifest(tmp_path, how, seed):
     "way", [{"priority": mr.Priority()}, {"selector": mr.Shuffled()}], ids=["priority", "selector"]
 )
 @pytest.mark.parametrize("kind", ["independent", "joint"])
+@pytest.mark.filterwarnings("ignore:NumPy will stop allowing")  # NumPy 1 takes -1 for a generator's state.
 def test_an_odd_value_in_a_samplers_state(kind, way):
     random, play = np.random.default_rng(0), played(4)
     own = Comparison(play.store, play.log, kind, history=2, seed=0, **way)

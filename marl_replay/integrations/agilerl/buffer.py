@@ -44,6 +44,7 @@ class ReplayBuffer(replay_buffer.ReplayBuffer):
     Attributes:
         store: a lane for each copy. Its actions are the actors' outputs, as AgileRL stores them.
         sampler: a `JointSampler` of NumPy arrays.
+        env: it is not pickled. Assign it again to add to a loaded memory.
     """
 
     def __init__(
@@ -60,7 +61,7 @@ class ReplayBuffer(replay_buffer.ReplayBuffer):
             )
         super().__init__(whole_number("capacity", capacity, 1), Device(device).device)
         store_options, sampler_options = split_options(options, _SAMPLER_OPTIONS, torch.get_rng_state().numpy())
-        self._env = env
+        self.env: VectorEnv | KeepFinalObservation | None = env
         self._agents = agents = list(env.possible_agents)
         self.store = open_store(
             {agent: _without_float64(seen(agent)) for agent in agents},
@@ -81,6 +82,9 @@ class ReplayBuffer(replay_buffer.ReplayBuffer):
         inputs += [Input(field, agents, agent_axis=True) for field in ("reward", *_FLAGS)]
         self._writer = TransitionWriter(self.store, inputs)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"env": None}
+
     def __len__(self) -> int:
         return len(self.store)
 
@@ -100,6 +104,8 @@ class ReplayBuffer(replay_buffer.ReplayBuffer):
         Raises:
             ValueError: a value is missing or does not fit. Nothing was stored.
         """
+        if self.env is None:
+            raise refusal("A loaded memory needs its environment, for the final observations: assign memory.env")
         count = data.batch_size.numel()
         obs = _arrays(data, "obs", [own.key for own in self._observed])
         next_obs = _arrays(data, "next_obs", [own.key for own in self._observed])
@@ -111,7 +117,7 @@ class ReplayBuffer(replay_buffer.ReplayBuffer):
         terminated = done == 1
         acts = is_told.copy()
         truncated = np.zeros_like(acts)
-        if (endings := self._env.take_endings()) and len(endings) == count:
+        if (endings := self.env.take_endings()) and len(endings) == count:
             next_obs = [array.copy() for array in next_obs]
             for lane, ending in enumerate(endings):
                 if ending is not None:

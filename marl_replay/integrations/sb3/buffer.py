@@ -11,7 +11,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from marl_replay.batch import Batch
 from marl_replay.common import cached_property, number_between, whole_number
-from marl_replay.integrations.building import end_episodes, open_store, split_options, to_tensors
+from marl_replay.integrations.building import end_episodes, open_store, split_options, to_tensors, warn_of_default_gamma
 from marl_replay.rings import ROW, count_of
 from marl_replay.sampling import AgentSampler
 from marl_replay.schema import ONLY_AGENT, Tree
@@ -50,7 +50,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         handle_timeout_termination: bool = True,
         *,
         n_steps: int = 1,
-        gamma: float = 0.99,
+        gamma: float | None = None,
         **options: Any,
     ) -> None:
         steps_per_env = max(whole_number("buffer_size", buffer_size, 0) // n_envs, 1)
@@ -58,7 +58,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
         self.optimize_memory_usage = optimize_memory_usage
         self.handle_timeout_termination = handle_timeout_termination
         self.n_steps = whole_number("n_steps", n_steps, 1)
-        self.gamma = number_between("gamma", gamma, 0, 1)
+        self.gamma = 0.99 if gamma is None else number_between("gamma", gamma, 0, 1)
+        warn_of_default_gamma(self.n_steps, gamma)
         if optimize_memory_usage:  # A second `learn` then marks a step as done here. We see the reset by ourselves.
             self.dones = {}  # type: ignore[assignment]
         self._keys = list(observation_space.spaces) if isinstance(observation_space, spaces.Dict) else None
@@ -119,8 +120,10 @@ class ReplayBuffer(buffers.ReplayBuffer):
         Raises:
             ValueError: a value does not fit its space, or an action or a reward is not finite. Nothing was stored.
         """
-        terminated = done = done if np.count_nonzero(done) else self._no_flags
-        if done is not self._no_flags and self.handle_timeout_termination:
+        terminated = done
+        if not np.count_nonzero(done):
+            terminated = done = self._no_flags
+        elif self.handle_timeout_termination:
             terminated = np.logical_and(done, [not info.get("TimeLimit.truncated") for info in infos])
         if self._keys is None:
             arrays = [obs, next_obs, action, reward, terminated, done]
@@ -154,17 +157,18 @@ class ReplayBuffer(buffers.ReplayBuffer):
         obs = self._as_shown(batch.obs, env)
         next_obs = self._as_shown(batch.next_obs, env)
         rewards = batch.reward if env is None else self._normalized_rewards(batch, env)
-        arrays = [batch.action.reshape(-1, self.action_dim), batch.terminated.astype(np.float32)[:, None]]
-        arrays.append(rewards[:, None])
+        actions = batch.action.reshape(-1, self.action_dim)
+        scalars = [batch.terminated.astype(np.float32), rewards]
         if self.n_steps > 1:  # Without discounts, the algorithm takes its own gamma.
-            arrays.append((self.gamma**batch.window).astype(np.float32)[:, None])
-        tensors = to_tensors([*obs, *next_obs, *arrays], self.device)
-        actions, *scalars = tensors[2 * len(obs) :]
+            scalars.append((self.gamma**batch.window).astype(np.float32))
+        arrays = [*obs, actions, *next_obs, *(values[:, None] for values in scalars)]  # In the samples' order.
+        tensors = iter(to_tensors(arrays, self.device))
         if self._keys is None:
-            return ReplayBufferSamples(tensors[0], actions, tensors[1], *scalars)
-        now = dict(zip(self._keys, tensors, strict=False))
-        then = dict(zip(self._keys, tensors[len(obs) :], strict=False))
-        return DictReplayBufferSamples(now, actions, then, *scalars)
+            return ReplayBufferSamples(*tensors)
+        observations = {key: next(tensors) for key in self._keys}
+        action_tensor = next(tensors)
+        next_observations = {key: next(tensors) for key in self._keys}
+        return DictReplayBufferSamples(observations, action_tensor, next_observations, *tensors)
 
     def _as_shown(self, obs: Tree, env: VecNormalize | None) -> list[np.ndarray]:
         """The observation's arrays, normalised, and with Discrete values as `[B, 1]`."""

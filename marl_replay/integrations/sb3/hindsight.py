@@ -65,7 +65,7 @@ class HerReplayBuffer(ReplayBuffer, stable_baselines3.HerReplayBuffer):  # type:
             **options,
         )
         # An info may be any object, which no store can hold. A step has its info's place here as an extra.
-        self.infos = np.empty((self.buffer_size * copy_info_dict, n_envs), object)
+        self.infos = np.empty((self.buffer_size if copy_info_dict else 0, n_envs), object)
 
     def _extra_spaces(self) -> dict[str, spaces.Space]:
         return {_INFO: array_space((), np.int64)} if self.copy_info_dict else {}

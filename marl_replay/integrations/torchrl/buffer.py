@@ -15,9 +15,10 @@ from marl_replay.batch import Batch, Device
 from marl_replay.common import whole_number
 from marl_replay.errors import CheckpointError
 from marl_replay.files import as_path, atomic_write
-from marl_replay.integrations.building import end_episodes, open_store, split_options
+from marl_replay.integrations.building import end_episodes, open_store, split_options, warn_of_default_gamma
 from marl_replay.integrations.tensordicts import Key, as_key
 from marl_replay.integrations.torchrl.keys import COLLECTOR_KEYS, Form, KeyPlan
+from marl_replay.integrations.torchrl.priorities import errors_of
 from marl_replay.integrations.torchrl.reading import tensordict_of
 from marl_replay.integrations.torchrl.teams import teams_of
 from marl_replay.integrations.torchrl.writing import arrays_of, forms_of, inputs_of, values_of_inputs
@@ -45,13 +46,14 @@ class ReplayBuffer:
         env: the environment that fills it. It gives the groups of agents, and a lane for each of its copies.
         capacity: as for `Store`. A step of all agents takes one row, and an episode's final observation one more.
         batch_size: of `sample()`.
+        lanes: the copies of the environment that a batch comes from, if these are more than those of `env`.
         priority_key: where `update_tensordict_priority` finds the errors.
         device: of the draws.
         options: those of a `JointSampler`; and `path`, `compress` or `storage` for the store.
 
     Attributes:
-        store, sampler: a `Store` and its `JointSampler` of NumPy arrays. The first batch shows the policy's own keys.
-            If it has any, or with a `path`, these two are then replaced.
+        store, sampler: a `Store` and its `JointSampler` of NumPy arrays. They are replaced when a batch first shows
+            the policy's own keys, and with a `path` at the first batch.
     """
 
     def __init__(
@@ -60,17 +62,20 @@ class ReplayBuffer:
         capacity: float,
         *,
         batch_size: int | None = None,
+        lanes: int | None = None,
         priority_key: str | Key = "td_error",
         device: Any = None,
         **options: Any,
     ) -> None:
         self._teams = teams_of(env)
+        self._lanes = self._teams.lanes if lanes is None else lanes
         self.batch_size = None if batch_size is None else whole_number("batch_size", batch_size, 1)
         self.priority_key = priority_key
         self.device = Device("cpu" if device is None else device).device
         self._capacity = whole_number("capacity", capacity, 1)
         usable = [name for name in Options.__annotations__ if name != "device"]
         self._store_options, self._options = split_options(options, usable, torch.get_rng_state().numpy())
+        warn_of_default_gamma(options.get("n_step", 1), options.get("gamma"))
         hindsight = options.get("hindsight")
         if hindsight and hindsight.terminated_fn and self._teams.groups[0].key:
             raise ValueError("The team's flags come back as they were given, so hindsight cannot take a terminated_fn.")
@@ -84,7 +89,7 @@ class ReplayBuffer:
             plan.observation_spaces,
             plan.action_spaces,
             self._capacity,
-            lanes=self._teams.lanes,
+            lanes=self._lanes,
             state_space=plan.state_space,
             extras=plan.extra_spaces,
             **self._store_options | changes,
@@ -140,12 +145,22 @@ class ReplayBuffer:
             if forms != self._parts.plan.forms or self._store_options.get("path") is not None:
                 self._parts = self._new_parts(forms)
             self._has_seen_keys = True
+        if new_keys := arrays.keys() - self._parts.plan.forms.keys() - COLLECTOR_KEYS:
+            self._take_in({key: arrays[key] for key in sorted(new_keys)})
         plan, _, writer = self._parts
-        if unknown := arrays.keys() - plan.forms.keys() - COLLECTOR_KEYS:
-            warnings.warn(
-                f"The first batch did not have the keys {sorted(unknown)}, so they are left out.", stacklevel=2
-            )
         writer.write(values_of_inputs(plan, arrays, count), count)
+
+    def _take_in(self, new: dict[Key, np.ndarray]) -> None:
+        """After random play, the policy's keys appear. The steps so far move to a store that has them, as zeros."""
+        old = self._parts
+        if self._store_options.get("path") is not None or any(key[0] == "next" for key in new):
+            warnings.warn(f"The first batch did not have the keys {list(new)}, so they are left out.", stacklevel=3)
+            return
+        plan, _, writer = parts = self._new_parts(old.plan.forms | forms_of(new))
+        if len(self):
+            steps = tensordict_of(JointSampler(self.store).all(), old.plan, {}, torch.device("cpu"))
+            writer.write(values_of_inputs(plan, arrays_of(steps), len(steps)), len(steps))
+        self._parts = parts
 
     add = extend
 
@@ -192,17 +207,10 @@ class ReplayBuffer:
             self.sampler.update_priorities(index, np.abs(to_numpy(priority)).reshape(len(index), -1).max(1))
 
     def update_tensordict_priority(self, data: TensorDictBase) -> None:
-        """From the errors that a loss has put into a draw. Those of absent agents do not count."""
-        errors = data.get(self.priority_key, None)
-        if errors is None:
-            return
-        key = as_key(self.priority_key)
-        masks = self._parts.plan.mask_keys
-        fitting = [group for group in self._teams.groups if errors.shape[1:2] == (len(group.agents),) != (1,)]
-        owners = [group for group in fitting if group.has(key)] or fitting
-        if len(owners) == 1 and owners[0] in masks and (alive := data.get(masks[owners[0]], None)) is not None:
-            errors = errors.reshape(*errors.shape[:2], -1).masked_fill(~alive.reshape(*errors.shape[:2], 1), 0)
-        self.update_priority(data.get("index"), errors)
+        """From the errors that losses have put into a draw or its groups. Absent agents do not count."""
+        errors = errors_of(data, as_key(self.priority_key), self._parts.plan)
+        if errors is not None:
+            self.update_priority(data.get("index"), errors)
 
     # Keeping it
 

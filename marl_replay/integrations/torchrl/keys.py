@@ -15,6 +15,7 @@ from marl_replay.integrations.torchrl.teams import Group, Teams
 from marl_replay.schema import array_space, refusal
 
 FLAGS = ("done", "terminated", "truncated")
+DONE = ("done",)
 TRAJECTORY = ("collector", "traj_ids")
 NOT_PADDING = ("collector", "mask")
 COLLECTOR_KEYS = {TRAJECTORY, NOT_PADDING}
@@ -46,10 +47,11 @@ class KeyPlan:
         entries: all keys but the agents' rewards, flags and masks, which a store has in every row.
         reward_keys: for each group, its own reward's key, or that of the reward that all share.
         mask_keys: for each group that has one, the key that says who is alive.
+        tells_ends: whether the state has the root's "done".
     """
 
     def __init__(self, teams: Teams, forms: Mapping[Key, Form]) -> None:
-        self.teams = teams
+        self.teams = teams = teams.among(forms)
         self.forms = dict(forms)
         self.entries: list[Entry] = []
         self.observation_spaces: dict[Any, spaces.Space] = {}
@@ -62,22 +64,28 @@ class KeyPlan:
 
         in_every_row = set(self.reward_keys.values())
         for group in teams.groups:
-            own = [(*group.key, name) for name in FLAGS + ("mask",) * (group in self.mask_keys)]
+            own = [(*group.key, name) for name in FLAGS]
+            if group in self.mask_keys:
+                own.append(self.mask_keys[group])
             in_every_row.update(own, [("next", *key) for key in own])
         left = [key for key in forms if key not in in_every_row]
         for group in teams.groups:
-            own = [key for key in left if group.has(key[key[0] == "next" :])]
+            own = [key for key in left if group.has(without_next(key))]
             self._add_group(group, own)
             left = [key for key in left if key not in own]
+        self.tells_ends = bool(self._observed([key for key in (DONE, ("next", *DONE)) if key in forms]))
+        if self.tells_ends and DONE not in left:  # A single agent's, which its rows have only as the store sees it.
+            left += [DONE, ("next", *DONE)]
         self.state_space = self._add_team(left)
 
     def _reward_key(self, group: Group) -> Key:
         own = [key for key in self.teams.reward_keys if group.has(key)]
         shared = [key for key in self.teams.reward_keys if not any(other.has(key) for other in self.teams.groups)]
-        key = ("next", *(own + shared + [(*group.key, "reward")])[0])
-        if key not in self.forms:
-            raise missing(key)
-        return key
+        choices = [("next", *key) for key in (*own, *shared, (*group.key, "reward"), ("reward",))]
+        for key in choices:
+            if key in self.forms:
+                return key
+        raise missing(choices[0])
 
     def _has_mask(self, group: Group) -> bool:
         form = self.forms.get((*group.key, "mask"))
@@ -106,7 +114,8 @@ class KeyPlan:
     def _add_field(self, field: str, usual_name: str, group: Group, keys: list[Key]) -> spaces.Space:
         """If all keys are under the `usual_name`, the field's space is what stands there."""
         start = len(group.key)
-        start += bool(keys) and all(key[start] == usual_name for key in keys)
+        if keys and all(key[start] == usual_name for key in keys):
+            start += 1
         for key in keys:
             self.entries.append(Entry(key, field, key[start:], group))
             if field == "obs":
@@ -120,8 +129,7 @@ class KeyPlan:
             if key in placed:
                 continue
             space = self._space(key, group)
-            is_next = key[0] == "next"
-            name = "/".join(("team", *key) if group is None else key[:is_next] + key[is_next + len(group.key) :])
+            name = "/".join(("team", *key) if group is None else _without_group(key, group))
             if self.extra_spaces.get(name, space) != space:
                 name = "/".join(key)
             self.extra_spaces[name] = space
@@ -136,6 +144,15 @@ class KeyPlan:
         if key in self.teams.choices and not shape and dtype == "int64":
             return spaces.Discrete(self.teams.choices[key])
         return array_space(shape, dtype)
+
+
+def without_next(key: Key) -> Key:
+    return key[1:] if key[0] == "next" else key
+
+
+def _without_group(key: Key, group: Group) -> Key:
+    own = without_next(key)[len(group.key) :]
+    return ("next", *own) if key[0] == "next" else own
 
 
 def missing(key: Key) -> ValueError:

@@ -8,7 +8,7 @@ from tensordict import TensorDict
 
 from marl_replay.batch import Batch, ByAgent, FieldValues, as_team_windows, values_of
 from marl_replay.integrations.tensordicts import Key, build_tensordict, part_at
-from marl_replay.integrations.torchrl.keys import EPISODE_MARK, FLAGS, TRAJECTORY, Entry, KeyPlan
+from marl_replay.integrations.torchrl.keys import DONE, EPISODE_MARK, FLAGS, TRAJECTORY, Entry, KeyPlan
 from marl_replay.integrations.torchrl.teams import Group
 from marl_replay.schema import MASK
 
@@ -28,11 +28,16 @@ def tensordict_of(batch: Batch, plan: KeyPlan, options: dict[str, Any], device: 
         if entry.path != EPISODE_MARK:
             arrays[entry.key] = _value_of(entry, values)
     arrays[TRAJECTORY] = arrays[TRAJECTORY].astype(np.int64)
+    truncated = values["truncated"]
+    if plan.tells_ends:  # The store also truncates where the next step never came. That is no end to a loss.
+        goes_on = (values["next_alive"] & ~truncated).any(0)
+        truncated = truncated & (goes_on | arrays["next", *DONE].ravel())
     for group in plan.teams.groups:
-        arrays.update(_scalars(values, plan, group))
+        arrays.update(_scalars(values, truncated, plan, group))
         arrays.update(_added_by_options(values, options, group))
-    if ("next", "reward") not in arrays:  # For a mixer. A shared reward must not count once for each survivor.
-        arrays["next", "reward"] = (values["reward"].sum(0) / alive.sum(0, np.float32))[:, None]
+        key = ("next", "reward") if len(plan.teams.groups) == 1 else ("next", "team_reward", *group.key)
+        if key not in arrays:
+            arrays[key] = _team_reward(values, group)
 
     arrays["index",] = values["index"]
     if values["weight"] is not None:
@@ -71,11 +76,17 @@ def _of_one_that_acts(array: np.ndarray, values: FieldValues) -> np.ndarray:
     return array[values["alive"].argmax(0), np.arange(array.shape[1])]
 
 
-def _scalars(values: FieldValues, plan: KeyPlan, group: Group) -> dict[Key, np.ndarray]:
+def _team_reward(values: FieldValues, group: Group) -> np.ndarray:
+    """For a mixer, the mean over those who are alive: a shared reward must not count once for each survivor."""
+    own = slice(group.first, group.first + len(group.agents))
+    return (values["reward"][own].sum(0) / np.maximum(values["alive"][own].sum(0, np.float32), 1))[:, None]
+
+
+def _scalars(values: FieldValues, all_truncated: np.ndarray, plan: KeyPlan, group: Group) -> dict[Key, np.ndarray]:
     """As in `PettingZooWrapper`, an absent agent has all three flags."""
     absent = ~_of_group(values["alive"], group)[..., None]
     terminated = _of_group(values["terminated"], group)[..., None] | absent
-    truncated = _of_group(values["truncated"], group)[..., None] | absent
+    truncated = _of_group(all_truncated, group)[..., None] | absent
     then = ("next", *group.key)
     arrays = {(*then, "done"): terminated | truncated, (*then, "terminated"): terminated}
     if (*then, "truncated") in plan.forms or ("next", "truncated") in plan.forms:
@@ -87,12 +98,12 @@ def _scalars(values: FieldValues, plan: KeyPlan, group: Group) -> dict[Key, np.n
     if key := plan.mask_keys.get(group):
         shape = (len(absent), *plan.forms[key].shape)
         arrays[key] = ~absent.reshape(shape)
-        arrays["next", *key] = _of_group(values["next_alive"] & ~values["truncated"], group).reshape(shape)
+        arrays["next", *key] = _of_group(values["next_alive"] & ~all_truncated, group).reshape(shape)
 
     key = plan.reward_keys[group]
     is_own = group.has(key[1:])
     reward = _of_group(values["reward"], group) if is_own else _of_one_that_acts(values["reward"], values)
-    arrays[key] = reward.reshape(len(reward), *plan.forms[key].shape)
+    arrays[key] = reward.reshape(len(reward), *plan.forms[key].shape).astype(plan.forms[key].dtype, copy=False)
     return arrays
 
 

@@ -1,12 +1,12 @@
 """What a TorchRL environment declares about its agents."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torchrl.data import Categorical
-from torchrl.envs import EnvBase
+from torchrl.envs import EnvBase, ParallelEnv, SerialEnv, TransformedEnv
 
 from marl_replay.integrations.tensordicts import Key, as_key
 from marl_replay.schema import ONLY_AGENT
@@ -36,6 +36,19 @@ class Teams:
     takes_turns: bool
     """Then a group's "mask" says whose turn it is, not who is alive."""
 
+    def among(self, keys: Collection[Key]) -> "Teams":
+        """Without the groups that have none of these keys, as in a buffer that is kept for one group."""
+        groups: list[Group] = []
+        for group in [group for group in self.groups if any(map(group.has, keys))] or self.groups:
+            groups.append(replace(group, first=sum(len(other.agents) for other in groups)))
+        gone = [group for group in self.groups if group.key not in [other.key for other in groups]]
+
+        def kept(keys: tuple[Key, ...]) -> tuple[Key, ...]:
+            return tuple(key for key in keys if not any(group.has(key) for group in gone))
+
+        actions = kept(self.action_keys)
+        return replace(self, groups=tuple(groups), action_keys=actions, reward_keys=kept(self.reward_keys))
+
 
 def teams_of(env: EnvBase) -> Teams:
     if not isinstance(env, EnvBase):
@@ -45,10 +58,11 @@ def teams_of(env: EnvBase) -> Teams:
     sizes = dict(_group_of(env, key) for key in action_keys)
     if () in sizes and len(sizes) > 1:
         raise ValueError(f"Either all actions or none must be in groups of agents, but they are {action_keys}.")
-    names = _declared(env, "group_map")
+    one = None if () in sizes else _one_copy(env)
+    names = getattr(one, "group_map", None) or {}
     groups: list[Group] = []
     for key, size in sizes.items():
-        agents = names.get(key[-1], ()) if key and isinstance(names, Mapping) else ()
+        agents = names.get(key[-1], ()) if key else ()
         if len(agents) != size:
             agents = [f"{'_'.join(key)}_{number}" for number in range(size)] if key else [ONLY_AGENT]
         groups.append(Group(key, tuple(agents), sum(len(group.agents) for group in groups)))
@@ -58,7 +72,7 @@ def teams_of(env: EnvBase) -> Teams:
         reward_keys=tuple(map(as_key, env.reward_keys)),
         choices={key: int(spec.n) for key, spec in specs.items() if type(spec) is Categorical and spec.n > 0},
         lanes=math.prod(env.batch_size),
-        takes_turns=_declared(env, "parallel") is False,
+        takes_turns=getattr(one, "parallel", True) is False,
     )
 
 
@@ -71,7 +85,11 @@ def _group_of(env: EnvBase, action_key: Key) -> tuple[Key, int]:
     return (), 1
 
 
-def _declared(env: EnvBase, name: str) -> Any:
-    """A `SerialEnv` or a `ParallelEnv` answers with a value for each copy."""
-    value = getattr(env, name, None)
-    return next(iter(value)) if hasattr(value, "__iter__") and not isinstance(value, Mapping) else value
+def _one_copy(env: EnvBase) -> EnvBase:
+    """Asking a `ParallelEnv` for an attribute that its copies lack would end its workers, so we build one more."""
+    if isinstance(env, TransformedEnv):
+        return _one_copy(env.base_env)
+    if isinstance(env, ParallelEnv | SerialEnv):
+        build = env.create_env_fn[0]
+        return _one_copy(build if isinstance(build, EnvBase) else build(**env.create_env_kwargs[0]))
+    return env
