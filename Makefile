@@ -2,8 +2,10 @@
 
 PYTHON ?= python3
 BIN := .venv/bin
+NEWEST_PYTHON ?= $(shell for n in 15 14 13 12 11; do python3.$$n -V >/dev/null 2>&1 && echo python3.$$n && break; done)
+TORCH := $(shell grep ^torch== constraints.txt)
 
-.PHONY: train test test-checked test-slow lint format bench results
+.PHONY: train test test-checked test-slow test-compat test-agilerl lint format bench results results-sb3
 
 train: .venv/has-examples
 	$(BIN)/python examples/idqn.py $(ARGS)
@@ -18,6 +20,17 @@ test-checked: .venv/has-dev
 test-slow: .venv/has-dev
 	$(BIN)/python -m pytest -q -n 2 -m slow $(ARGS)
 
+# At the floors of pyproject.toml, and on the newest Python. docs/architecture.md says what each environment leaves out.
+COMPAT := -m pytest -q -n 2 -m "not slow" --skip-missing tests/store tests/sampling tests/wrappers tests/released
+COMPAT_TOOLS := hypothesis lbforaging ml-dtypes pygame-ce pymunk pytest pytest-xdist rware scipy supersuit
+test-compat: export HYPOTHESIS_EXAMPLES ?= 25
+test-compat: .venv/lowest/is-ready .venv/newest/is-ready
+	.venv/lowest/bin/python $(COMPAT) tests/batch tests/buffers tests/distributed tests/export tests/integrations tests/test_cli.py
+	.venv/newest/bin/python $(COMPAT)
+
+test-agilerl: .venv/agilerl/is-ready
+	WANDB_MODE=disabled .venv/agilerl/bin/python -m pytest -q tests/integrations/test_agilerl.py $(ARGS)
+
 lint: .venv/has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -28,13 +41,34 @@ format: .venv/has-dev
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 
-bench: .venv/has-benchmarks
+bench: .venv/has-benchmarks .venv/agilerl/is-ready
 	$(BIN)/python -m benchmarks $(ARGS)
 
 results: .venv/has-examples
 	$(BIN)/python -m benchmarks.learning $(ARGS)
 
+results-sb3: .venv/has-benchmarks
+	$(BIN)/python -m benchmarks.learning_in_sb3
+
 .venv/has-%: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[$*]"
+	touch $@
+
+.venv/lowest/is-ready: pyproject.toml .ci/floors.py
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/python .ci/floors.py > $(@D)/floors.txt
+	$(@D)/bin/python -m pip install --quiet --constraint $(@D)/floors.txt $(TORCH) $(COMPAT_TOOLS) vmas \
+		--editable ".[d4rl,plot,ray,sb3,tensordict,torchrl,vault]"
+	touch $@
+
+.venv/newest/is-ready: pyproject.toml .ci/floors.py
+	$(NEWEST_PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/python -m pip install --quiet $$($(@D)/bin/python .ci/floors.py --names) $(COMPAT_TOOLS)
+	$(@D)/bin/python -m pip install --quiet --no-deps --editable .
+	touch $@
+
+.venv/agilerl/is-ready: pyproject.toml
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/python -m pip install --quiet $(TORCH) agilerl==2.58.0 peft==0.22.0 hypothesis pytest --editable ".[agilerl]"
 	touch $@

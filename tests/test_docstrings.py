@@ -10,6 +10,7 @@ import marl_replay as mr
 from tests.play import live, numbers_store
 
 MODULES = [module.name for module in pkgutil.walk_packages(mr.__path__, "marl_replay.") if "__" not in module.name]
+MODULES = [name for name in MODULES if ".agilerl." not in name]  # These import a trainer that is installed elsewhere.
 DOCSTRINGS = [found for name in MODULES for found in doctest.DocTestFinder().find(importlib.import_module(name))]
 
 

@@ -4,7 +4,7 @@ A transition *goes on* from its lane if the same agents are alive there, and see
 it is one `ADD`. Otherwise a `BEGIN` comes first, which truncates what was open.
 """
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 
@@ -27,6 +27,10 @@ from marl_replay.rings.pending import ADD, BEGIN, PendingArrays
 from marl_replay.rings.rings import Rings
 from marl_replay.rings.rows import CURSOR, RingArrays, position_of, rows_between
 from marl_replay.schema import SHARED, WITH_OBSERVATION, WITH_STEP
+
+# A helper would be compiled once more for each plain constant that it is called with.
+_YES: Any = np.True_
+_NO: Any = np.False_
 
 PLACE = np.dtype(
     [
@@ -185,8 +189,8 @@ def _write(
     """Returns the first fault that a commit would find, or 0. `arrays` own the addresses."""
     for number in range(count):
         if _has_step(given, number):
-            _stage(pending, given, number, signed(0), signed(ADD), np.bool_(False))
-            fault = find_fault(given.cursors, pending, signed(0), np.bool_(False))
+            _stage(pending, given, number, signed(0), signed(ADD), _NO)
+            fault = find_fault(given.cursors, pending, signed(0), _NO)
             if fault:
                 return fault
     lanes = len(rings.cursors)
@@ -201,7 +205,7 @@ def _write(
             goes_on = _goes_on(rings, given, number, lane)
             for operation in (BEGIN, ADD):  # As a loop, the commit is compiled into this kernel only once.
                 if operation == ADD or not goes_on:
-                    _stage(pending, given, number, lane, signed(operation), np.bool_(True))
+                    _stage(pending, given, number, lane, signed(operation), _YES)
                     _commit(rings, pending, signed(1))
     return 0
 
@@ -217,5 +221,5 @@ def _stage_one(
     operation: int,
 ) -> bool:
     """Returns whether the transition goes on from its lane."""
-    _stage(pending, given, number, lane, operation, np.bool_(True))
+    _stage(pending, given, number, lane, operation, _YES)
     return _goes_on(rings, given, number, lane)

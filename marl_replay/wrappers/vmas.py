@@ -63,7 +63,8 @@ class _VmasRecorder(Recorder):
         self.store.begin_batch(by_agent, lanes=lanes)
         self._ages[copies] = 0
         self._unseen[copies] = False
-        self._all_go_on = len(self._lanes) == self.store.lanes and self._is_open().all() and not self._unseen.any()
+        has_all_lanes = len(self._lanes) == self.store.lanes
+        self._all_go_on = bool(has_all_lanes and self._is_open().all() and not self._unseen.any())
 
     def _begin_unseen(self) -> None:
         if self._unseen.any():

@@ -176,7 +176,8 @@ def test_priorities_and_weights_span_the_shards_and_resume(unequal):
         batch = next(batches)
 
     seen, counts = np.unique(batch.obs, return_counts=True)
-    assert stats.chisquare(counts, (20.0 - seen) / (20.0 - seen).sum(dtype=float) * np.float64(6000)).pvalue > 1e-3
+    priorities = 20 - seen.astype(float)
+    assert stats.chisquare(counts, 6000 * priorities / priorities.sum()).pvalue > 1e-3
     assert np.allclose(batch.weight, ((20 - batch.obs) / 3) ** -0.5)
     assert twin.sample(6000).index.tolist() == batch.index.tolist()
 

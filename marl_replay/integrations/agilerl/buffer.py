@@ -109,7 +109,7 @@ class ReplayBuffer(replay_buffer.ReplayBuffer):
         count = data.batch_size.numel()
         obs = _arrays(data, "obs", [own.key for own in self._observed])
         next_obs = _arrays(data, "next_obs", [own.key for own in self._observed])
-        keys = [(agent,) for agent in self._agents]
+        keys: list[Key] = [(agent,) for agent in self._agents]
         actions = [array.reshape(count, -1) for array in _arrays(data, "action", keys)]
         reward, done = (np.column_stack(_arrays(data, field, keys)) for field in ("reward", "done"))
 

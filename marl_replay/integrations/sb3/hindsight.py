@@ -20,7 +20,7 @@ from marl_replay.schema import Tree, array_space
 _INFO = "info_number"
 
 
-class HerReplayBuffer(ReplayBuffer, stable_baselines3.HerReplayBuffer):  # type: ignore[misc]
+class HerReplayBuffer(ReplayBuffer, stable_baselines3.HerReplayBuffer):
     """Takes the arguments of Stable-Baselines3's class of this name, and the keywords of our `ReplayBuffer`.
 
     Each draw is relabelled with the probability `n_sampled_goal / (n_sampled_goal + 1)`. Steps of an episode that is
