@@ -41,6 +41,7 @@ def test_inspect_and_export_take_any_name(tmp_path, capsys, monkeypatch):
         line.startswith(repr(name)) for line, name in zip(capsys.readouterr().out.splitlines()[3:], NAMES, strict=True)
     )
 
+    pytest.importorskip("minari")
     assert main(["export", str(tmp_path / "saved"), "--name", "odd", "--out", str(tmp_path / "out")]) == 0
     assert capsys.readouterr().out.count("2 episodes, 3 steps") == len(list((tmp_path / "out/odd").glob("*-v0"))) == 4
 
@@ -113,6 +114,7 @@ def test_record_finds_an_impossible_target_before_it_makes_the_environment(tmp_p
     ],
 )
 def test_a_wrong_flag_is_one_line_and_leaves_nothing(tmp_path, capsys, monkeypatch, flags, problem):
+    pytest.importorskip("minari" if "export" in flags else "matplotlib")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "unused"))
     one_life([1, 2], ends="terminated").save("saved")
