@@ -55,11 +55,12 @@ results-sb3: .venv/has-benchmarks
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[$*]"
 	touch $@
 
+# PettingZoo's lowest version needs that Pymunk.
 .venv/lowest/is-ready: pyproject.toml .ci/floors.py
 	$(PYTHON) -m venv --clear $(@D)
 	$(@D)/bin/python .ci/floors.py > $(@D)/floors.txt
-	$(@D)/bin/python -m pip install --quiet --constraint $(@D)/floors.txt $(TORCH) $(COMPAT_TOOLS) vmas \
-		--editable ".[d4rl,plot,ray,sb3,tensordict,torchrl,vault]"
+	$(@D)/bin/python -m pip install --quiet --constraint $(@D)/floors.txt $(TORCH) $(COMPAT_TOOLS) \
+		pymunk==6.2.0 shimmy vmas --editable ".[d4rl,plot,ray,sb3,tensordict,torchrl,vault]"
 	touch $@
 
 .venv/newest/is-ready: pyproject.toml .ci/floors.py

@@ -28,7 +28,7 @@ def pytest_runtest_call(item):
     try:
         return (yield)
     except (ImportError, DependencyNotInstalled) as error:
-        cause = error.__cause__ or error
-        if item.config.getoption("--skip-missing") and isinstance(cause, ModuleNotFoundError):
-            pytest.skip(str(cause))
+        is_missing = isinstance(error, ModuleNotFoundError) or isinstance(error.__cause__, ModuleNotFoundError)
+        if is_missing and item.config.getoption("--skip-missing"):
+            pytest.skip(str(error))
         raise

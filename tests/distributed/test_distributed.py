@@ -9,9 +9,11 @@ from envs import Counting
 ROOT = Path(__file__).parents[2]
 
 
-def test_on_a_cluster_of_two_nodes():
+def test_on_a_cluster_of_two_nodes(pytestconfig):
     """Runs on_cluster.py in a process of its own, with only a loopback network where the system allows that."""
     command = [sys.executable, "examples/local_ray.py", "-m", "pytest", "-q", "-x", "tests/distributed/on_cluster.py"]
+    if pytestconfig.getoption("--skip-missing"):
+        command.append("--skip-missing")
 
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=1500)
 
