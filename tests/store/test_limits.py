@@ -143,7 +143,7 @@ def test_a_samplers_memory_does_not_grow_with_the_other_agents():
 
     peak(2)
 
-    assert peak(3000) < peak(2) + 0.01
+    assert peak(30_000) < peak(2) + 0.03  # Under a byte an agent. Equal runs differ by up to 15 kB.
 
 
 def test_one_lane_of_short_episodes_does_not_size_the_other_lanes_index():
