@@ -22,7 +22,7 @@ test-slow: .venv/has-dev
 
 # At the floors of pyproject.toml, and on the newest Python. docs/architecture.md says what each environment leaves out.
 COMPAT := -m pytest -q -n 2 -m "not slow" --skip-missing tests/store tests/sampling tests/wrappers tests/released
-COMPAT_TOOLS := hypothesis lbforaging ml-dtypes pygame-ce pymunk pytest pytest-xdist rware scipy supersuit
+COMPAT_TOOLS := hypothesis lbforaging ml-dtypes pygame-ce pytest pytest-xdist rware scipy supersuit
 test-compat: export HYPOTHESIS_EXAMPLES ?= 25
 test-compat: .venv/lowest/is-ready .venv/newest/is-ready
 	.venv/lowest/bin/python $(COMPAT) tests/batch tests/buffers tests/distributed tests/export tests/integrations tests/test_cli.py
