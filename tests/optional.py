@@ -3,11 +3,13 @@
 import importlib.metadata
 import importlib.util
 
+import gymnasium
 import numpy as np
 import pytest
 from pettingzoo.utils import wrappers
 
 HAS_TORCH = importlib.util.find_spec("torch") is not None
+TAXI = next(name for name in gymnasium.registry if name.startswith("Taxi"))
 
 
 class Optional:

@@ -1,14 +1,13 @@
 import json
 import os
 
-import gymnasium
 import pytest
 
 import marl_replay as mr
 from marl_replay.cli import main, play, plot, summary
+from tests.optional import TAXI
 from tests.play import DONE, RandomPlay, live, numbers_store, one_life
 
-TAXI = next(name for name in gymnasium.registry if name.startswith("Taxi"))
 NAMES = ["../a/b", "é\n[red]$x^$", 3, ("t", 1)]
 
 

@@ -12,7 +12,7 @@ import torch
 from marl_replay.batch import Device
 from marl_replay.common import names_in_words
 from marl_replay.files import as_path, is_vacant
-from marl_replay.sampling import checked_options
+from marl_replay.sampling import DEFAULT_GAMMA, checked_options
 from marl_replay.store import Store
 
 STORE_OPTIONS = ("path", "compress", "storage")
@@ -39,7 +39,8 @@ def split_options(
 
 def warn_of_default_gamma(n_step: int, gamma: float | None) -> None:
     if n_step > 1 and gamma is None:
-        warnings.warn("n-step returns are summed with gamma=0.99. Give the buffer your learner's gamma.", stacklevel=3)
+        message = f"n-step returns are summed with gamma={DEFAULT_GAMMA}. Give the buffer your learner's gamma."
+        warnings.warn(message, stacklevel=3)
 
 
 def open_store(

@@ -4,7 +4,7 @@ from marl_replay.batch import Batch
 from marl_replay.sampling.episodes import count_episodes, list_episodes
 from marl_replay.sampling.goals import GoalFunction, Hindsight, ask, choose_goals_of_arrays
 from marl_replay.sampling.mix import Mix
-from marl_replay.sampling.options import Options, checked_options, delay_of
+from marl_replay.sampling.options import DEFAULT_GAMMA, Options, checked_options, delay_of
 from marl_replay.sampling.prefetch import Prefetcher
 from marl_replay.sampling.sampler import DAMAGED_STATE, Sampler, parts_of, transformed
 from marl_replay.sampling.samplers import AgentSampler, IndependentSampler, JointSampler
@@ -24,6 +24,7 @@ from marl_replay.sampling.selectors import (
 
 __all__ = [
     "DAMAGED_STATE",
+    "DEFAULT_GAMMA",
     "MOST_PRIORITY",
     "NO_PRIORITIES",
     "AgentSampler",

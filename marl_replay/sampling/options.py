@@ -9,6 +9,7 @@ from marl_replay.sampling.goals import Hindsight
 from marl_replay.sampling.selectors import Priority, Selector
 from marl_replay.schema import Agent, Schema
 
+DEFAULT_GAMMA = 0.99
 Transform: TypeAlias = Callable[[Batch], Batch]
 _Check: TypeAlias = Callable[[str, Any], Any]
 
@@ -50,7 +51,7 @@ class Options(TypedDict, total=False):
     history: Annotated[int | None, _Option(None, _at_least(1))]
     padding: Annotated[Literal["zeros", "repeat"], _Option("zeros", lambda k, v: one_of(k, v, ("zeros", "repeat")))]
     n_step: Annotated[int, _Option(1, _at_least(1))]
-    gamma: Annotated[float, _Option(0.99, lambda k, v: number_between(k, v, 0, 1))]
+    gamma: Annotated[float, _Option(DEFAULT_GAMMA, lambda k, v: number_between(k, v, 0, 1))]
     delay: Annotated[int | Mapping[Any, int] | None, _Option(None, _delays)]
     prev_action: Annotated[bool, _Option(False, lambda _, value: bool(value))]
     hindsight: Annotated[Hindsight | None, _Option(None, _instance_of(Hindsight))]

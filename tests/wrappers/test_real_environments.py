@@ -14,13 +14,13 @@ import marl_replay as mr
 from envs import BitFlipping, Counting, TwoStep
 from marl_replay.cli.environments import make, pettingzoo_ids
 from tests.compare import Comparison, compare_samplers
+from tests.optional import TAXI
 from tests.play import reached
 from tests.reference import Log
 from tests.wrappers.logs import play_aec, play_parallel, play_single
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
-TAXI = next(name for name in gymnasium.registry if name.startswith("Taxi"))
 OPTIONS = {"history": 2, "n_step": 3, "gamma": 0.9, "prev_action": True, "seed": 0}
 SHORT = {"butterfly": {"max_cycles": 7}, "sisl": {"max_cycles": 7}, "mpe": {"max_cycles": 5}}
 

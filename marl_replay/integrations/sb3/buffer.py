@@ -13,7 +13,7 @@ from marl_replay.batch import Batch
 from marl_replay.common import cached_property, number_between, whole_number
 from marl_replay.integrations.building import end_episodes, open_store, split_options, to_tensors, warn_of_default_gamma
 from marl_replay.rings import ROW, count_of
-from marl_replay.sampling import AgentSampler
+from marl_replay.sampling import DEFAULT_GAMMA, AgentSampler
 from marl_replay.schema import ONLY_AGENT, Tree
 from marl_replay.store import Input, Store, TransitionWriter
 
@@ -58,7 +58,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         self.optimize_memory_usage = optimize_memory_usage
         self.handle_timeout_termination = handle_timeout_termination
         self.n_steps = whole_number("n_steps", n_steps, 1)
-        self.gamma = 0.99 if gamma is None else number_between("gamma", gamma, 0, 1)
+        self.gamma = DEFAULT_GAMMA if gamma is None else number_between("gamma", gamma, 0, 1)
         warn_of_default_gamma(self.n_steps, gamma)
         if optimize_memory_usage:  # A second `learn` then marks a step as done here. We see the reset by ourselves.
             self.dones = {}  # type: ignore[assignment]

@@ -70,10 +70,10 @@ class KeyPlan:
             in_every_row.update(own, [("next", *key) for key in own])
         left = [key for key in forms if key not in in_every_row]
         for group in teams.groups:
-            own = [key for key in left if group.has(without_next(key))]
+            own = [key for key in left if group.has(_without_next(key))]
             self._add_group(group, own)
             left = [key for key in left if key not in own]
-        self.tells_ends = bool(self._observed([key for key in (DONE, ("next", *DONE)) if key in forms]))
+        self.tells_ends = DONE in self._observed(list(forms))
         if self.tells_ends and DONE not in left:  # A single agent's, which its rows have only as the store sees it.
             left += [DONE, ("next", *DONE)]
         self.state_space = self._add_team(left)
@@ -146,12 +146,12 @@ class KeyPlan:
         return array_space(shape, dtype)
 
 
-def without_next(key: Key) -> Key:
+def _without_next(key: Key) -> Key:
     return key[1:] if key[0] == "next" else key
 
 
 def _without_group(key: Key, group: Group) -> Key:
-    own = without_next(key)[len(group.key) :]
+    own = _without_next(key)[len(group.key) :]
     return ("next", *own) if key[0] == "next" else own
 
 

@@ -58,7 +58,7 @@ def _of_group(value: Any, group: Group, path: Key = ()) -> np.ndarray:
         return np.stack([part_at(value[agent], path) for agent in group.agents], 1)
     if not group.key:
         return part_at(value, path)[0]
-    return part_at(value, path)[group.first : group.first + len(group.agents)].swapaxes(0, 1).copy()
+    return part_at(value, path)[group.positions].swapaxes(0, 1).copy()
 
 
 def _value_of(entry: Entry, values: FieldValues) -> np.ndarray:
@@ -78,7 +78,7 @@ def _of_one_that_acts(array: np.ndarray, values: FieldValues) -> np.ndarray:
 
 def _team_reward(values: FieldValues, group: Group) -> np.ndarray:
     """For a mixer, the mean over those who are alive: a shared reward must not count once for each survivor."""
-    own = slice(group.first, group.first + len(group.agents))
+    own = group.positions
     return (values["reward"][own].sum(0) / np.maximum(values["alive"][own].sum(0, np.float32), 1))[:, None]
 
 

@@ -21,6 +21,11 @@ class Group:
     first: int
     """The position of its first agent in the store."""
 
+    @property
+    def positions(self) -> slice:
+        """Its part of an agent axis."""
+        return slice(self.first, self.first + len(self.agents))
+
     def has(self, key: Key) -> bool:
         return key[: len(self.key)] == self.key
 

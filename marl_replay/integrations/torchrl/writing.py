@@ -74,7 +74,7 @@ def inputs_of(plan: KeyPlan) -> list[Input]:
 def values_of_inputs(plan: KeyPlan, arrays: dict[Key, np.ndarray], count: int) -> list[np.ndarray]:
     numbers = arrays.get(TRAJECTORY, np.zeros(count, np.int32))
     arrays = {**arrays, TRAJECTORY: numbers.astype(np.int32)}
-    for key in plan.forms.keys() - arrays.keys():  # Random play lacks the policy's keys.
+    for key in [key for key in plan.forms if key not in arrays]:  # Random play lacks the policy's keys.
         if key[0] == "next" or not any(entry.key == key and entry.field == "extras" for entry in plan.entries):
             raise missing(key)
         arrays[key] = np.zeros((count, *plan.forms[key].shape), plan.forms[key].dtype)
