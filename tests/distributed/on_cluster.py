@@ -409,6 +409,8 @@ def test_a_shard_that_cannot_open_its_store_yet_is_down_until_it_can(tmp_path):
             writer.rings.send()
             wait_for(lambda: "cannot open its store" in repr(error_of(service._shards[0].stats.remote())))
             assert service.stats()["down"] == [0]
+            _, write = writer.rings.sent[0]  # Ray may retry it later than that call, so wait for its refusal too.
+            assert "cannot open its store" in repr(error_of(write))
         with pytest.warns(UserWarning, match="already has a writer"):
             writer.flush()
 
