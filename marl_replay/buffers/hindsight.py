@@ -120,7 +120,10 @@ class HindsightBuffer(Adapter):
     @property
     def counter(self) -> int:
         """The episodes held."""
-        return self._filled if self._own else int(count_episodes(parts_of(self._sampler).drawable)[0])
+        if self._own:
+            return self._filled
+        drawable = parts_of(self._sampler).drawable
+        return int(drawable.reader.attempt(lambda: count_episodes(drawable))[0])
 
     @property
     def buffer(self) -> Arrays:
@@ -151,7 +154,7 @@ class HindsightBuffer(Adapter):
             desired = goal[:, None, min(t, self.timestamps - 1)]
             return {"observation": seen[:, None, t], "achieved_goal": achieved[:, None, t], "desired_goal": desired}
 
-        with self.store.rings.lock_for_writing():
+        with self.store.rings.adapter_lock:
             fresh = np.arange(self.counter, min(self.counter + count, self.size))
             lanes = np.concatenate([fresh, self._random.choice(self.counter, count - len(fresh), replace=False)])
             observations = [at(t) for t in range(self.timestamps + 1)]
@@ -163,7 +166,7 @@ class HindsightBuffer(Adapter):
     def sample_buffer(self, batch_size: int) -> Any:
         if not self._own:
             return self._relabelled(batch_size)
-        with self.store.rings.lock:  # Held while the callback runs, so that no episode changes under it.
+        with self.store.rings.adapter_lock:  # Held while the callback runs, so that no episode changes under it.
             if not self.counter:
                 raise NotEnoughData("The buffer holds no episode yet.")
             episodes = {name: view[: self.counter] for name, view in self.buffer.items()}

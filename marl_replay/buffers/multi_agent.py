@@ -87,7 +87,7 @@ class MultiAgentBuffer(Adapter):
         self._open = self._open or bool(terminals.all())
         # The row is no step until the next frame comes, but the arrays show its effect at once.
         rings = self.store.rings
-        with rings.lock_for_writing():
+        with rings.writer().in_use:
             header_view(rings, "reward", 0, writable=True)[:, index] = rewards
             field_view(rings, "action", 0, writable=True)[:, index] = actions
             field_view(rings, "extras", 0, writable=True)["is_over"][:, index] = terminals

@@ -89,8 +89,10 @@ class NStepBuffer(Adapter):
         size = whole_number("batch_size", batch_size, 1)
         steps = whole_number("num_steps", num_steps, 1)
         parts_of(self._sampler).fetcher.check_size(size, steps)
-        with self.store.rings.lock:
-            batch = self._sampler.get_sequences(self._draw_starts(size, steps), steps)
+        own = parts_of(self._sampler)
+        batch = own.drawable.reader.attempt(
+            lambda: own.fetcher.sequences(self._draw_starts(size, steps), None, 0, steps, is_draw=False)
+        )
         if self._own:
             parts = [batch.trajectory.obs, batch.action, batch.reward, batch.extras["mask"]]
         else:
@@ -101,13 +103,13 @@ class NStepBuffer(Adapter):
         return dict(zip(names, tensors(self._device, *by_time), strict=True))
 
     def _draw_starts(self, size: int, steps: int) -> np.ndarray:
-        """Indices of steps that are followed by `steps - 1` more, or by a termination. All are equally likely."""
+        """Picks of steps that are followed by `steps - 1` more, or by a termination. All are equally likely."""
         drawable = parts_of(self._sampler).drawable
-        drawable.refresh()
+        drawable.catch_up()
         firsts, lengths = drawable.spans()
         lasts = firsts[list(ROW.names or ())].astype(ROW)
         lasts["count"] += lengths - 1
-        terminated = self.store.rings.headers(lasts)["terminated"]
+        terminated = drawable.reader.headers(lasts)["terminated"]
         choices = np.where(terminated, lengths, np.maximum(lengths - (steps - 1), 0))
         if self.store.total_steps < self.replay_initial or not choices.any():
             raise NotEnoughData("Not enough data!")
@@ -115,7 +117,7 @@ class NStepBuffer(Adapter):
         spans = np.searchsorted(choices.cumsum(), ranks, side="right")
         starts = firsts[spans]
         starts["count"] += ranks - (choices.cumsum() - choices)[spans]
-        return drawable.index_of(starts)
+        return starts[None]
 
     @property
     def step(self) -> int:

@@ -10,10 +10,14 @@ from pathlib import Path
 from typing import NoReturn
 
 from marl_replay import __version__
-from marl_replay.cli import importing, play, plot, summary
+from marl_replay.cli import following, importing, play, plot, summary
+from marl_replay.common import number_between
 from marl_replay.export import to_minari
-from marl_replay.files import LIVE, as_path, saved_kind
+from marl_replay.files import as_path
 from marl_replay.store import Store
+
+_CLEAR_SCREEN = "\033[H\033[2J"
+_SECONDS_OF_A_DAY = 86_400
 
 
 class _Parser(argparse.ArgumentParser):
@@ -63,6 +67,8 @@ def _parser() -> argparse.ArgumentParser:
     inspect.add_argument("directory", type=as_path, metavar="DIR", help="a checkpoint, or a store on disk")
     inspect.add_argument("--json", action="store_true", help="print JSON")
     inspect.add_argument("--plot", type=as_path, metavar="FILE.png", help="also draw returns, lengths and actions")
+    inspect.add_argument("--follow", action="store_true", help="show it again whenever it has changed, until Ctrl-C")
+    inspect.add_argument("--interval", type=float, default=1, metavar="SECONDS", help="between looks; default: 1")
     inspect.set_defaults(run=_inspect)
 
     export = commands.add_parser("export", help="write whole episodes as Minari datasets, one per agent")
@@ -72,10 +78,6 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("--out", type=as_path, metavar="FOLDER", help="default: Minari's own folder")
     export.set_defaults(run=_export)
     return parser
-
-
-def _open(directory: Path) -> Store:
-    return Store.open(directory) if saved_kind(directory) == LIVE else Store.load(directory, mmap=True)
 
 
 def _record(args: argparse.Namespace) -> None:
@@ -99,18 +101,24 @@ def _report_saved(store: Store, out: Path) -> None:
 def _inspect(args: argparse.Namespace) -> None:
     if args.plot:
         plot.check_file(args.plot)
-    with _open(args.directory) as store:
+    interval = number_between("--interval", args.interval, 0, _SECONDS_OF_A_DAY)
+    for store in following.versions(args.directory, interval) if args.follow else [following.opened(args.directory)]:
         lives = summary.lives_of(store)
         facts = summary.summarise(store, lives)
         if args.plot:
             plot.figure_of(store, lives).savefig(args.plot)
-    print(json.dumps(facts, indent=2) if args.json else summary.as_text(facts))
+        if args.json:
+            print(json.dumps(facts, indent=None if args.follow else 2), flush=True)
+        elif args.follow:
+            print(f"{_CLEAR_SCREEN * sys.stdout.isatty()}{summary.as_text(facts)}\n", flush=True)
+        else:
+            print(summary.as_text(facts))
 
 
 def _export(args: argparse.Namespace) -> None:
     if folder := args.out or os.environ.get("MINARI_DATASETS_PATH"):
         os.environ["MINARI_DATASETS_PATH"] = str(as_path(folder))  # Minari cannot write to a relative one.
-    with _open(args.directory) as store:
+    with following.opened(args.directory) as store:
         for dataset in to_minari(store, args.name, version=args.dataset_version).values():
             print(f"{dataset.id}: {dataset.total_episodes:,} episodes, {dataset.total_steps:,} steps")
 

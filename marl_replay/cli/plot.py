@@ -10,9 +10,9 @@ from gymnasium import spaces
 
 from marl_replay.cli.summary import Lives
 from marl_replay.common import names_in_words, require
-from marl_replay.rings import rows_between
+from marl_replay.rings import Reader
 from marl_replay.schema import SpaceSpec, partition
-from marl_replay.store import Store
+from marl_replay.store import Store, held_steps
 
 _MOST_ROWS = 16
 """Of more agents, those with equal action spaces share a row."""
@@ -70,18 +70,16 @@ def _draw_lengths(axes: Any, lengths: np.ndarray) -> None:
 
 def _actions_of(store: Store, agents: list[int]) -> np.ndarray:
     """`[steps, elements]`: the first few numbers of each held action."""
-    rings = store.rings
-    spec = rings.schema.specs["action"][agents[0]]
+    reader = Reader(store.rings)
+    reader.refresh()
+    spec = reader.schema.specs["action"][agents[0]]
     sizes = [math.prod(leaf.shape) for leaf in spec.leaves]
     parts = [np.empty((0, min(sum(sizes), _MOST_ELEMENTS)))]
     for agent in agents:
-        for lane, cursor in enumerate(rings.cursors[:, agent]):
-            for start in range(cursor["tail"], cursor["head"], _ROWS_AT_ONCE):
-                rows = rows_between(agent, lane, start, min(start + _ROWS_AT_ONCE, cursor["head"]))
-                steps = rows[rings.headers(rows)["is_step"]]
-                leaves = spec.split(rings.read("action", agent, steps))
-                flat = [leaf.reshape(len(steps), size) for leaf, size in zip(leaves, sizes, strict=True)]
-                parts.append(np.concatenate([np.empty((len(steps), 0)), *flat], 1)[:, :_MOST_ELEMENTS].copy())
+        for actions in held_steps(reader, agent, "action", _ROWS_AT_ONCE):
+            leaves = spec.split(actions)
+            flat = [leaf.reshape(len(leaf), size) for leaf, size in zip(leaves, sizes, strict=True)]
+            parts += [np.concatenate(flat, 1, dtype=np.float64)[:, :_MOST_ELEMENTS].copy()] if flat else []
     return np.concatenate(parts)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from marl_replay.common import size_in_words
 from marl_replay.files import name_to_json
-from marl_replay.rings import rows_between
+from marl_replay.rings import Reader, rows_between
 from marl_replay.store import Store, ended_lives
 
 _ENDED = np.dtype([("return", np.float64), ("length", np.int64), ("terminated", bool), ("end", np.int64)])
@@ -24,20 +24,23 @@ Lives = dict[Any, AgentLives]
 
 def lives_of(store: Store) -> Lives:
     """Reads only the rows' headers, so a store of images takes no longer than another."""
-    rings = store.rings
+    reader = Reader(store.rings)
     found = {}
     for number, agent in enumerate(store.agents):
         steps = 0
         by_lane = []
-        for lane, cursor in enumerate(rings.cursors[:, number]):
-            header = rings.headers(rows_between(number, lane, cursor["tail"], cursor["head"]))
+        reader.refresh()
+        for lane, cursor in enumerate(reader.cursors[:, number]):
+            header = reader.headers(rows_between(number, lane, cursor["tail"], cursor["head"] - 1))
+            oldest = reader.oldest_intact(lane)[number]  # Another program may be writing.
+            header = header[oldest - cursor["tail"] :]
             starts, stops = ended_lives(header)
             totals = np.concatenate([[0], header["reward"].cumsum(dtype=np.float64)])
             ended = np.empty(len(starts), _ENDED)
             ended["return"] = totals[stops] - totals[starts]
             ended["length"] = stops - starts
             ended["terminated"] = header["terminated"][stops - 1]
-            ended["end"] = cursor["tail"] + stops
+            ended["end"] = oldest + stops
             by_lane.append(ended)
             steps += int(header["is_step"].sum())
         found[agent] = AgentLives(steps, np.concatenate(by_lane))

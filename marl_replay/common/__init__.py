@@ -2,7 +2,7 @@
 
 from marl_replay.common.arguments import number_between, one_of, whole_number
 from marl_replay.common.caching import cached_property
-from marl_replay.common.locks import held_here, is_within_another_call
+from marl_replay.common.locks import held_here, is_within_another_call, new_lock
 from marl_replay.common.memory import limit_exceeded_by
 from marl_replay.common.optional import lazy_names, require
 from marl_replay.common.words import names_in_words, size_in_words
@@ -14,6 +14,7 @@ __all__ = [
     "lazy_names",
     "limit_exceeded_by",
     "names_in_words",
+    "new_lock",
     "number_between",
     "one_of",
     "require",

@@ -1,15 +1,8 @@
-"""The three samplers, over all shards.
+"""The three samplers, over all shards."""
 
-A draw takes two round trips. The first asks each shard for its total; each place in the batch is then given to a
-shard in proportion; the second asks for that many draws. So the distribution is that of one big store.
-"""
-
-import contextlib
+import collections
 import functools
-import threading
-import uuid
-import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NoReturn, Unpack
 
@@ -17,11 +10,11 @@ import numpy as np
 
 from marl_replay import sampling
 from marl_replay.batch import Batch
-from marl_replay.common import held_here, names_in_words, whole_number
-from marl_replay.distributed.cluster import answers, running_ray
-from marl_replay.distributed.merging import lane_in_service, merge
-from marl_replay.distributed.service import ShardedStore, actors_of, schema_of
-from marl_replay.errors import NotEnoughData
+from marl_replay.common import held_here, names_in_words, number_between, whole_number
+from marl_replay.distributed.asking import Call, Forecast, Order, Shards
+from marl_replay.distributed.cluster import running_ray
+from marl_replay.distributed.merging import Merged, agent_in_service, lane_in_service, merge
+from marl_replay.distributed.service import ShardedStore, schema_of
 from marl_replay.rings import Backend, Rings
 from marl_replay.sampling import (
     DAMAGED_STATE,
@@ -36,6 +29,11 @@ from marl_replay.sampling import (
 )
 from marl_replay.schema import Agent
 from marl_replay.store import Store
+
+_CALLS_IN_FLIGHT = 2
+_BATCHES_PER_CALL_AND_SHARD = 8
+_MOST_BATCHES_PER_CALL = 256
+_NBYTES_PER_CALL_AND_SHARD = 2 << 20
 
 
 def _not_on_ray(name: str) -> Callable[..., NoReturn]:
@@ -82,15 +80,8 @@ class _RemoteSampler:
         if kind is sampling.IndependentSampler:
             kind = sampling.AgentSampler
             pools = model.agents
-        self._key = uuid.uuid4().hex
-        self._description = running_ray().cloudpickle.dumps(
-            (kind, pools, {**options, "device": None, "transform": None})
-        )
-        self._random = np.random.default_rng(self._parts.options["seed"])
-        self._highest = np.ones(len(pools))
-        self._updates: dict[int, Any] = {}
-        self._lock = threading.RLock()
-        weakref.finalize(self, _forget, actors_of(store), self._key).atexit = False
+        description = running_ray().cloudpickle.dumps((kind, pools, {**options, "device": None, "transform": None}))
+        self._shards = Shards(store, description, len(pools), self._parts.options["seed"], names_in_words(model.agents))
 
     @property
     def agents(self) -> list[Any]:
@@ -116,30 +107,8 @@ class _RemoteSampler:
     def __repr__(self) -> str:
         return f"distributed.{self._model!r}"
 
-    def _call(self, shard: int, method: str, *arguments: Any) -> Any:
-        return actors_of(self.store)[shard].ask.remote(self._key, self._description, method, *arguments)
-
-    def _finish_updates(self) -> None:
-        updates, self._updates = self._updates, {}
-        for highest in answers(updates, self.store.timeout).values():
-            self._highest = np.maximum(self._highest, highest)
-
-    def _totals(self, what: str, without: Iterable[int] = ()) -> np.ndarray:
-        """`[pools, shards]`; zeros for a shard that is down."""
-        self._finish_updates()
-        totals = np.zeros((len(self._highest), self.store.shards))
-        calls = {
-            shard: self._call(shard, "totals", what, self._highest)
-            for shard in range(self.store.shards)
-            if shard not in without
-        }
-        for shard, values in answers(calls, self.store.timeout).items():
-            totals[:, shard] = values
-        return totals
-
     def __len__(self) -> int:
-        with self._lock:
-            return int(self._totals("steps").sum(1).min())
+        return int(self._shards.totals("steps").sum(1).min())
 
     def sample(self, batch_size: int) -> Batch:
         return self._draw("sample", "mass", whole_number("batch_size", batch_size, 1))
@@ -158,10 +127,35 @@ class _RemoteSampler:
         what = "episode_mass" if prioritized else "episodes"
         return self._draw("sample_episodes", what, batch_size, length=length, prioritized=prioritized)
 
-    def prefetch(self, batch_size: int, depth: int = 2) -> Prefetcher:
-        """An endless iterator of batches, fetched while the learner computes."""
-        draw = functools.partial(self.sample, whole_number("batch_size", batch_size, 1))
-        return Prefetcher(draw, depth, self._parts.options["device"], held_here(self._lock))
+    def prefetch(self, batch_size: int, depth: int = 2, *, per_call: int | None = None) -> Prefetcher:
+        """An endless iterator of batches, fetched while the learner computes.
+
+        A batch is chosen up to `depth + 2 * per_call` batches before its turn, by the steps and priorities of then.
+
+        Args:
+            per_call: how many batches one call to the shards fetches. By default 8 for each shard, but at most 256,
+                and no more than fit 2 MB a shard.
+        """
+        batch_size = whole_number("batch_size", batch_size, 1)
+        per_call = self._batches_per_call(batch_size) if per_call is None else whole_number("per_call", per_call, 1)
+        self._parts.fetcher.check_size(batch_size * per_call)
+        batches = self._endless_batches(batch_size, per_call)
+        return Prefetcher(batches.__next__, depth, self._parts.options["device"], held_here(self._shards.lock))
+
+    def _batches_per_call(self, batch_size: int) -> int:
+        shards = self.store.shards
+        fitting = _NBYTES_PER_CALL_AND_SHARD * shards // self._parts.fetcher.nbytes_of(batch_size)
+        return max(min(_BATCHES_PER_CALL_AND_SHARD * shards, _MOST_BATCHES_PER_CALL, fitting), 1)
+
+    def _endless_batches(self, batch_size: int, per_call: int) -> Iterator[Batch]:
+        order = Order("mass", "sample", batch_size * per_call, {})
+        calls: collections.deque[Call] = collections.deque()
+        while True:
+            while len(calls) < _CALLS_IN_FLIGHT:
+                calls.append(self._shards.start(order))
+            merged = self._merged(calls.popleft())
+            for start in range(0, batch_size * per_call, batch_size):
+                yield self._as_batch(merged, slice(start, start + batch_size) if per_call > 1 else None)
 
     def on(self, store: Store) -> sampling.Sampler:
         """An ordinary sampler with these options, on a local store or a collector's writer, for its `latest()`."""
@@ -172,66 +166,51 @@ class _RemoteSampler:
         if size is not None:
             time = (arguments.get("length") or 0) + arguments.get("burn_in", 0)
             self._parts.fetcher.check_size(size, *([time] if time else []))
-        with self._lock:
-            owners, drawn = self._ask_shards(method, what, size, arguments)
-        if size is None:
-            owners = np.repeat(list(drawn), [own[0].shape[0] for own in drawn.values()])[None]
-        batch = merge(self._layout, drawn, owners, self.store.shards, getattr(self, "beta", 0.0))
+        return self._as_batch(self._merged(self._shards.start(Order(what, method, size, arguments))), None)
+
+    def _merged(self, call: Call) -> Merged:
+        owners, drawn = self._shards.finish(call)
+        trims_time = call.order.method == "sample_episodes" and call.order.arguments["length"] is None
+        return merge(self._layout, drawn, owners, self.store.shards, trims_time)
+
+    def _as_batch(self, merged: Merged, draws: slice | None) -> Batch:
+        batch = merged.weighted(getattr(self, "beta", 0.0), draws)
         device = self._parts.options["device"]
         return transformed(batch if device is None else batch.to(device), self.transform)
 
-    def _ask_shards(
-        self, method: str, what: str, size: int | None, arguments: dict[str, Any]
-    ) -> tuple[np.ndarray, dict[int, Any]]:
-        """The shard of each place in the batch, `[pools, size]`, and each shard's draws."""
-        down: set[int] = set()
-        while True:  # Each round but the last finds one more shard down.
-            totals = self._totals(what, down)
-            if not totals.sum(1).all():
-                raise NotEnoughData(f"No shard that is up has anything to draw for {names_in_words(self.agents)} yet.")
-            owners = np.array([self._random.choice(len(row), size or 0, p=row / row.sum()) for row in totals])
-            shares = np.array([np.bincount(row, minlength=self.store.shards) for row in owners])
-            counts = totals.astype(int) if size is None else shares
-            seeds = self._random.integers(2**62, size=self.store.shards)
-            calls = {
-                shard: self._call(shard, "draw", method, own.tolist(), int(seeds[shard]), arguments)
-                for shard, own in enumerate(counts.T)
-                if own.any()
-            }
-            drawn = answers(calls, self.store.timeout)
-            missing = {shard for shard in calls if drawn.get(shard) is None}
-            if not missing:
-                return owners, drawn
-            down |= missing
-
     def update_priorities(self, index: Any, errors: Any) -> None:
-        """Send each error to its shard, without waiting. Steps drawn before a shard's restart are passed over."""
+        """The next draw counts them, but this does not wait. Steps drawn before a shard's restart are passed over."""
         selection = self._parts.selection
         if not isinstance(selection, Prioritized):
             raise ValueError(NO_PRIORITIES)
         index, errors = checked_update(index, errors)
         selection.check_errors(errors)
-        index, owner = np.divmod(index, self.store.shards)
-        with self._lock:
-            self._finish_updates()
-            self._updates = {
-                shard: self._call(shard, "update", index[owner == shard], errors[owner == shard], self._highest)
-                for shard in range(self.store.shards)
-            }
+        priorities = (np.abs(errors) + selection.options.epsilon) ** selection.options.alpha
+        self._shards.update(index, errors, may_raise_highest=bool((priorities > self._highest_for(index)).any()))
 
-    def _everywhere(self, method: str, arguments: list[tuple[Any, ...]]) -> list[Any]:
-        self._finish_updates()
-        results = answers({s: self._call(s, method, *own) for s, own in enumerate(arguments)}, self.store.timeout)
-        if len(results) < len(arguments):
-            raise RuntimeError("A shard is down. Try again once Ray has restarted it.")
-        return list(results.values())
+    def _highest_for(self, index: np.ndarray) -> np.ndarray:
+        """The highest priority of each step's pool."""
+        highest = self._shards.highest
+        if len(highest) == 1:
+            return highest
+        store = self.store
+        schema = schema_of(store)
+        by_agent = np.zeros(len(schema.agents))
+        by_agent[[schema.numbers[agent] for agent in self.agents]] = highest
+        width = schema.lanes // store.collectors
+        return by_agent[agent_in_service(index, store.shards, store.collectors, width, len(by_agent))]
 
     def state_dict(self) -> dict[str, Any]:
         """The random state, `beta` and all shards' priorities. Take it before saving the store."""
-        with self._lock:
-            shards = self._everywhere("state", [()] * self.store.shards)
-            own = {"random": self._random.bit_generator.state, "highest": self._highest.tolist()}
-            return {**own, "model": self._model.state_dict(), "shards": shards}
+        shards = self._shards
+        with shards.lock:
+            return {
+                "shards": shards.ask_each("state", [()] * self.store.shards),
+                "random": shards.random.bit_generator.state,
+                "highest": shards.highest.tolist(),
+                "forecasts": {what: [own.totals.tolist(), own.drift] for what, own in dict(shards.forecasts).items()},
+                "model": self._model.state_dict(),
+            }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         random = np.random.default_rng(0)
@@ -239,19 +218,20 @@ class _RemoteSampler:
             if len(state["shards"]) != self.store.shards:
                 raise ValueError(f"it is not of a sampler over {self.store.shards} shards")
             random.bit_generator.state = state["random"]
-            highest = np.array(state["highest"], np.float64).reshape(self._highest.shape)
+            highest = np.array(state["highest"], np.float64).reshape(self._shards.highest.shape)
             if not ((highest >= 1) & (highest <= MOST_PRIORITY)).all():
                 raise ValueError("its priorities are damaged")
+            shape = (len(highest), self.store.shards)
+            forecasts = {what: _saved_forecast(own, shape) for what, own in state.get("forecasts", {}).items()}
             shards = list(state["shards"])
             model_state = state["model"]
         except DAMAGED_STATE as error:
             raise ValueError(f"This state cannot be loaded: {error}. The sampler is unchanged.") from None
-        with self._lock:
-            self._everywhere("restore", [(own, False) for own in shards])
+        with self._shards.lock:
+            self._shards.ask_each("restore", [(own, False) for own in shards])
             self._model.load_state_dict(model_state)
-            self._everywhere("restore", [(own, True) for own in shards])
-            self._random = random
-            self._highest = highest
+            self._shards.ask_each("restore", [(own, True) for own in shards])
+            vars(self._shards).update(random=random, highest=highest, forecasts=forecasts)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _rebuild, (type(self), self.store, self._given_agents, self._parts.options, self.state_dict())
@@ -263,11 +243,11 @@ def _rebuild(kind: Any, store: ShardedStore, agents: Any, options: Options, stat
     return sampler
 
 
-def _forget(shards: list[Any], key: str) -> None:
-    with contextlib.suppress(Exception):  # Ray may be gone already.
-        running_ray()
-        for shard in shards:
-            shard.forget.remote(key)
+def _saved_forecast(saved: Any, shape: tuple[int, int]) -> Forecast:
+    totals = np.array(saved[0], np.float64).reshape(shape)
+    if not (np.isfinite(totals.sum()) and (totals >= 0).all() and totals.sum(1).all()):
+        raise ValueError("its totals of the shards are damaged")
+    return Forecast(totals, number_between("drift", saved[1], 0, 1))
 
 
 class AgentSampler(_RemoteSampler):

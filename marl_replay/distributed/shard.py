@@ -16,11 +16,11 @@ import numpy as np
 from marl_replay.distributed.cluster import ShardUnavailable
 from marl_replay.distributed.ledger import NAME as LEDGER
 from marl_replay.distributed.ledger import Ledger, Seat
-from marl_replay.distributed.source import Source
+from marl_replay.distributed.source import News, Source
 from marl_replay.distributed.writer import Chunk
 from marl_replay.errors import CheckpointError
 from marl_replay.files import LIVE, create_on_disk, damaged, is_vacant, saved_kind
-from marl_replay.rings import BEGIN, CLEAR, Backend, Rings, pending_dtype
+from marl_replay.rings import BEGIN, CLEAR, Backend, Rings, apply_writes, pending_dtype
 from marl_replay.schema import Schema
 from marl_replay.store import Store
 
@@ -182,44 +182,51 @@ class Shard:
             return True
         if chunk.number > seat.next_chunk and not oldest:
             return False
-        writes = self._as_own(chunk)
+        if self.store.rings.started and chunk.masks != self.store.rings.schema.info_masks:
+            raise ValueError("This collector's action masks differ from those of the shard's first.")
         if chunk.number > seat.next_chunk or seat.rows < 0:
             self._truncate(chunk.seat)
         seat.next_chunk = chunk.number + 1
         seat.steps = chunk.steps
         seat.rows = -1
         self._note()
-        self._store(writes)
+        self._store(chunk)
         seat.rows = self._rows(chunk.seat)
         self._note()
         if self.home and time.monotonic() - self.saved_at >= self._setup.every:
             self.save(self.home)
         return True
 
-    def _as_own(self, chunk: Chunk) -> np.ndarray:
-        """The chunk's pending writes, for this store's schema and lanes."""
+    def _store(self, chunk: Chunk) -> None:
         rings = self.store.rings
-        if rings.started and chunk.masks != rings.schema.info_masks:
-            raise ValueError("This collector's action masks differ from those of the shard's first.")
-        rings.adopt_masks(chunk.masks)
-        if rings.schema.compress:  # A collector never compresses, so its writes have no room for keys.
-            sent = chunk.writes.view(pending_dtype(replace(rings.schema, compress=False)))
-            writes = np.zeros(len(sent), rings.pending.writes.dtype)
+        lanes = np.arange(rings.schema.lanes)[self._lanes(chunk.seat)]
+        with rings.beginning(lambda: chunk.masks) as writer, rings.keeping(lanes):
+            writes = self._as_own(chunk, writer.pending.writes.dtype)
+            for lane in self._broken.intersection(lanes.tolist()):
+                writes = self._from_next_episode_on(writes, lane)
+            apply_writes(rings, writer, writes)
+
+    def _as_own(self, chunk: Chunk, dtype: np.dtype) -> np.ndarray:
+        """The chunk's pending writes, for this store's schema and lanes."""
+        schema = self.store.rings.schema
+        if schema.compress:  # A collector never compresses, so its writes have no room for keys.
+            sent = chunk.writes.view(pending_dtype(replace(schema, compress=False)))
+            writes = np.zeros(len(sent), dtype)
             for name in sent.dtype.names or ():
                 writes[name] = sent[name]
         else:
-            writes = chunk.writes.copy().view(rings.pending.writes.dtype)
+            writes = chunk.writes.copy().view(dtype)
         writes["lane"] += chunk.seat * self.width
         return writes
 
-    def _store(self, writes: np.ndarray) -> None:
-        is_kept = []
-        for operation, lane in zip(writes["operation"].tolist(), writes["lane"].tolist(), strict=True):
-            if operation == BEGIN:
-                self._broken.discard(lane)
-            is_kept.append(lane not in self._broken or operation == CLEAR)
-        with self.store.rings.lock:
-            self.store.rings.apply(writes if all(is_kept) else writes[is_kept])
+    def _from_next_episode_on(self, writes: np.ndarray, lane: int) -> np.ndarray:
+        """Without the writes that come before a broken lane's next `BEGIN`."""
+        is_own = writes["lane"] == lane
+        has_begun = np.logical_or.accumulate(is_own & (writes["operation"] == BEGIN))
+        if has_begun.any():
+            self._broken.discard(lane)
+        is_kept = has_begun | ~is_own | (writes["operation"] == CLEAR)
+        return writes if is_kept.all() else writes[is_kept]
 
     @_when_open
     def save(self, directory: Path) -> None:
@@ -247,10 +254,11 @@ class Shard:
     # Sampling
 
     @_when_open
-    def ask(self, key: str, description: bytes, method: str, *arguments: Any) -> Any:
+    def ask(self, key: str, description: bytes, news: News, method: str, *arguments: Any) -> Any:
         """Call a method of a remote sampler's `Source` here, which is built from the pickled `description` if new."""
         if key not in self.sources:
             self.sources[key] = Source(self.store, self.run, *pickle.loads(description))
+        self.sources[key].hear(news)
         return getattr(self.sources[key], method)(*arguments)
 
     def forget(self, key: str) -> None:

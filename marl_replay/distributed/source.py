@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from marl_replay.batch import values_of
-from marl_replay.errors import NotEnoughData
 from marl_replay.sampling import Prioritized, count_episodes, list_episodes, parts_of
 from marl_replay.schema import Tree
 from marl_replay.store import Store
@@ -22,6 +21,21 @@ class Draws(NamedTuple):
     priorities: np.ndarray | None
 
 
+class News(NamedTuple):
+    """What a learner tells a shard with each call."""
+
+    highest: np.ndarray
+    """For each pool, the highest priority given in any shard. New steps enter with it."""
+    updates: list[tuple[np.ndarray, np.ndarray]]
+    """The indices and errors that it has been given since its last call, oldest first."""
+
+
+class Answer(NamedTuple):
+    totals: list[float]
+    """Of each pool, as of these draws."""
+    draws: list[Draws | None]
+
+
 class Source:
     def __init__(self, store: Store, run: int, kind: Any, pools: list[Any], options: dict[str, Any]) -> None:
         self.run = run % RUNS
@@ -29,37 +43,32 @@ class Source:
         selections = [parts_of(sampler).selection for sampler in self.samplers]
         self._prioritized = [selection for selection in selections if isinstance(selection, Prioritized)]
 
-    def _raise_highest(self, highest: np.ndarray) -> None:
-        """New steps enter with the highest priority given in any shard."""
-        for selection, value in zip(self._prioritized, highest, strict=False):
+    def hear(self, news: News) -> None:
+        for selection, value in zip(self._prioritized, news.highest, strict=False):
             selection.highest[0] = max(selection.highest[0], value)
+        if news.updates:
+            self._update(*map(np.concatenate, zip(*news.updates, strict=True)))
 
-    def totals(self, what: str, highest: np.ndarray) -> list[float]:
+    def totals(self, what: str) -> list[float]:
         """Each pool's "steps" or "episodes", or the "mass" or "episode_mass" by which they are drawn."""
-        if what == "episodes":
-            return [count_episodes(parts_of(sampler).drawable)[0] for sampler in self.samplers]
-        if what == "episode_mass":
-            self._raise_highest(highest)
-            return [own.priorities(list_episodes(parts_of(own).drawable)[0]).sum() for own in self.samplers]
         if what == "mass" and self._prioritized:
-            self._raise_highest(highest)
-            return [selection.totals()[0] for selection in self._prioritized]
-        return [len(sampler) for sampler in self.samplers]
+            return [float(selection.totals()[0]) for selection in self._prioritized]
+        steps = [len(sampler) for sampler in self.samplers]  # This also lets each look at the store.
+        if what == "episodes":
+            return [int(count_episodes(parts_of(sampler).drawable)[0]) for sampler in self.samplers]
+        if what == "episode_mass":
+            return [float(own.priorities(list_episodes(parts_of(own).drawable)[0]).sum()) for own in self.samplers]
+        return list(map(float, steps))
 
-    def draw(self, method: str, counts: list[int], seed: int, arguments: dict[str, Any]) -> list[Draws | None] | None:
-        """Call a method of each pool's sampler that has a count.
-
-        Returns None if what was counted is gone: the shard has restarted or been cleared since.
-        """
+    def draw(self, what: str, method: str, counts: list[int], seed: int, arguments: dict[str, Any]) -> Answer:
+        """Call a method of each pool's sampler that has a count, and anything to draw."""
+        totals = self.totals(what)
         drawn = []
-        seeds = np.random.SeedSequence(seed).generate_state(len(counts), np.uint64)
-        for sampler, count, own_seed in zip(self.samplers, counts, seeds.tolist(), strict=True):
+        seeds = np.random.SeedSequence(seed).generate_state(len(counts), np.uint64).tolist()
+        for sampler, total, count, own_seed in zip(self.samplers, totals, counts, seeds, strict=True):
             parts_of(sampler).random.restart(own_seed)
-            try:
-                drawn.append(self._draw(sampler, method, count, arguments) if count else None)
-            except NotEnoughData:
-                return None
-        return drawn
+            drawn.append(self._draw(sampler, method, count, arguments) if count and total else None)
+        return Answer(totals, drawn)
 
     def _draw(self, sampler: Any, method: str, count: int, arguments: dict[str, Any]) -> Draws:
         batch = sampler.all() if method == "all" else getattr(sampler, method)(count, **arguments)
@@ -68,14 +77,16 @@ class Source:
         values["index"] = batch.index * RUNS + self.run
         return Draws(values.shape, values.stored, priorities)
 
-    def update(self, index: np.ndarray, errors: np.ndarray, highest: np.ndarray) -> list[float]:
+    def update(self, index: np.ndarray, errors: np.ndarray) -> list[float]:
         """Returns each pool's highest priority."""
+        self._update(index, errors)
+        return [float(selection.highest[0]) for selection in self._prioritized]
+
+    def _update(self, index: np.ndarray, errors: np.ndarray) -> None:
         index, run = np.divmod(index, RUNS)
-        self._raise_highest(highest)
         for sampler in self.samplers:
             own = (run == self.run) & sampler.can_get(index)
             sampler.update_priorities(index[own], errors[own])
-        return [float(selection.highest[0]) for selection in self._prioritized]
 
     def state(self) -> list[dict[str, Any]]:
         return [sampler.state_dict() for sampler in self.samplers]

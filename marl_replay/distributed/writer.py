@@ -8,6 +8,7 @@ import numpy as np
 
 from marl_replay.distributed.cluster import insist, running_ray, will_pass
 from marl_replay.rings import Backend, Rings
+from marl_replay.rings import Writer as ThreadWriter
 from marl_replay.schema import Schema
 from marl_replay.store import Store
 
@@ -41,35 +42,39 @@ class _SendingRings(Rings):
     def __init__(self, schema: Schema, shard: Any, seat: int, chunk: int, in_flight: int) -> None:
         super().__init__(schema, Backend())
         self.shard = shard
+        self._write_until_done = shard.write.options(max_task_retries=-1)
         self.seat = seat
         self.chunk = chunk
         self.in_flight = in_flight
         self.epoch: int | None = None
         self.number = 0
         self.waiting: list[bytes] = []
-        self.sent: list[tuple[Any, Any]] = []
+        self.sent: list[tuple[Chunk, Any]] = []
         """The chunks that the shard has yet to confirm, each with the call that delivers it."""
         self.since = time.monotonic()
         self.torn = False
         """True while an interrupt would leave `waiting` and the rows in disagreement."""
 
-    def commit(self, writes: int = 1) -> None:
-        if self.epoch is None:
-            (self.epoch,) = insist("claim", {self.shard: self.seat})
-        if self.torn:  # An interrupt may have cost a write. Skip a number, so that the shard sees a gap.
-            self.waiting.clear()
-            self.number += 1
-        self.torn = True
-        try:
-            super().commit(writes)
-        except ValueError:
+    def commit(self, writer: ThreadWriter, writes: int = 1) -> None:
+        with self.adapter_lock:
+            if self.epoch is None:
+                (self.epoch,) = insist("claim", {self.shard: self.seat})
+            if self.torn:  # An interrupt may have cost a write. Skip a number, so that the shard sees a gap.
+                self.waiting.clear()
+                self.number += 1
+            self.torn = True
+            try:
+                super().commit(writer, writes)
+            except ValueError:
+                self.torn = False
+                raise
+            pending = writer.pending
+            waiting = self.waiting
+            waiting.append(pending.bytes[: writes * pending.arrays.nbytes].tobytes())
             self.torn = False
-            raise
-        self.waiting.append(self.pending.writes[:writes].data.tobytes())
-        self.torn = False
-        large = len(self.waiting) * len(self.waiting[0]) >= _MOST_BYTES
-        if len(self.waiting) >= self.chunk or large or time.monotonic() - self.since > _MOST_SECONDS:
-            self.send()
+            is_large = len(waiting) * len(waiting[0]) >= _MOST_BYTES
+            if len(waiting) >= self.chunk or is_large or time.monotonic() - self.since > _MOST_SECONDS:
+                self.send()
 
     def send(self) -> None:
         if not self.waiting or self.torn or self.epoch is None:
@@ -79,13 +84,12 @@ class _SendingRings(Rings):
         steps = self.steps_ever
         chunk = Chunk(self.seat, self.epoch, self.number, steps, self.schema.info_masks, writes)
         self.torn = True
-        reference = running_ray().put(chunk)
-        self.sent.append((reference, self._deliver(reference, oldest=not self.sent)))
+        self.sent.append((chunk, self._deliver(chunk, oldest=not self.sent)))
         # One assignment, so that an interrupt cannot come between them.
         vars(self).update(waiting=[], number=self.number + 1, since=time.monotonic(), torn=False)
 
-    def _deliver(self, chunk: Any, oldest: bool) -> Any:
-        return self.shard.write.options(max_task_retries=-1).remote(chunk, oldest)
+    def _deliver(self, chunk: Chunk, oldest: bool) -> Any:
+        return self._write_until_done.remote(chunk, oldest)
 
     def settle(self, most: int) -> None:
         """Wait until at most so many chunks are on their way. This is what lets a slow shard slow a collector."""
@@ -128,7 +132,7 @@ class Writer(Store):
 
     def flush(self) -> None:
         """Send what is waiting, and return once the shard has stored it all."""
-        with self.rings.lock_for_writing():
+        with self.rings.writer().in_use, self.rings.adapter_lock:
             self.rings.send()
             self.rings.settle(0)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from marl_replay.files.manifest import damaged
-from marl_replay.rings import Rings, find_damage
+from marl_replay.rings import RingView, find_damage
 from marl_replay.schema import Schema, Table
 
 
@@ -53,7 +53,7 @@ def check_cursors(file: Path, cursors: np.ndarray, schema: Schema, *, was_resize
         raise damaged(file, "is damaged: it holds impossible write positions")
 
 
-def check_rows(rings: Rings, file_of: Callable[[str], Path]) -> None:
+def check_rows(rings: RingView, file_of: Callable[[str], Path]) -> None:
     """The rows must fit each other and the cursors. `file_of` gives the file of an array's name."""
     if damage := find_damage(rings):
         whose = f"the rows of {rings.schema.agents[damage.agent]!r} in lane {damage.lane}"

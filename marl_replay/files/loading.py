@@ -15,6 +15,7 @@ from marl_replay.files.cursors import check_cursors, check_rows, packed_starts, 
 from marl_replay.files.manifest import CHECKPOINT, NAME, damaged, is_generation, read_manifest, saved_generation
 from marl_replay.files.mapping import mapped_bytes
 from marl_replay.files.paths import as_path
+from marl_replay.files.shared_memory import SharedMemory
 from marl_replay.files.targets import array_file, reading
 from marl_replay.rings import (
     CURSOR,
@@ -25,7 +26,6 @@ from marl_replay.rings import (
     Rings,
     as_bytes,
     load_rows,
-    recount,
     set_cursors,
 )
 from marl_replay.schema import Schema, ring_size_for
@@ -83,31 +83,35 @@ class _MappedCheckpoint(Backend):
         super().__init__(warns_of_size=False)
         self._tables = tables
 
-    def array(self, name: str, shape: tuple[int, ...], dtype: np.dtype, streams: int = 1) -> np.ndarray:
-        return self._tables[name] if name in self._tables else super().array(name, shape, dtype, streams)
+    def array(self, name: str, shape: tuple[int, ...], dtype: np.dtype, is_new: bool, streams: int = 1) -> np.ndarray:
+        return self._tables[name] if name in self._tables else super().array(name, shape, dtype, is_new, streams)
 
 
 def load_checkpoint(
-    path: str | os.PathLike[str], capacity: float | None, mmap: bool, storage: type[ColumnStorage] | None
+    path: str | os.PathLike[str], capacity: float | None, mmap: bool, storage: type[ColumnStorage] | None, shared: bool
 ) -> Rings:
     directory = as_path(path)
     while True:
         generation = saved_generation(directory)
         try:
             with reading(directory, generation):
-                return _load(directory, capacity, mmap, storage)
+                return _load(directory, capacity, mmap, storage, shared)
         except (CheckpointError, FileNotFoundError):
             if saved_generation(directory) == generation:  # Otherwise a saver was faster than the lock.
                 raise
 
 
-def _load(directory: Path, capacity: float | None, mmap: bool, storage: type[ColumnStorage] | None) -> Rings:
+def _load(
+    directory: Path, capacity: float | None, mmap: bool, storage: type[ColumnStorage] | None, shared: bool
+) -> Rings:
     saved, body = read_manifest(directory, CHECKPOINT)
     if not is_generation(body.get("generation")):
         raise damaged(directory / NAME, "does not list the generation of its arrays")
     ring_size = saved.ring_size if capacity is None else ring_size_for(capacity, saved.lanes)
-    if mmap and (ring_size != saved.ring_size or storage):
-        raise ValueError("mmap=True shows a checkpoint as it is, so it cannot change the capacity or the storage.")
+    if mmap and (ring_size != saved.ring_size or storage or shared):
+        raise ValueError(
+            "mmap=True shows a checkpoint as it is, so it cannot change the capacity or the storage, or be shared."
+        )
 
     shape = (saved.lanes, len(saved.agents), WORDS_PER_CURSOR)
     with _ArrayFile(directory, body, "cursors", shape, np.dtype(np.int64)) as file:
@@ -123,14 +127,15 @@ def _load(directory: Path, capacity: float | None, mmap: bool, storage: type[Col
     if mmap:
         rings = _map(saved, cursors, files)
     else:
-        schema = dataclasses.replace(saved, ring_size=ring_size, compress=saved.compress or storage is not None)
-        rings = Rings(schema, Backend(), storage)
+        compress = storage is not None or (saved.compress and not shared)
+        schema = dataclasses.replace(saved, ring_size=ring_size, compress=compress)
+        rings = Rings(schema, SharedMemory.for_schema(schema) if shared else Backend(), storage)
         set_cursors(rings, cursors, saved.ring_size)
         for table in schema.tables:
             with files[table.name] as file:
                 load_rows(rings, table, cursors, file.read_into)
     if ring_size < saved.ring_size:
-        recount(rings)
+        rings.recount(np.arange(saved.lanes))
     check_rows(rings, functools.partial(array_file, directory, body["generation"]))
     return rings
 
@@ -148,4 +153,5 @@ def _map(schema: Schema, cursors: np.ndarray, files: dict[str, _ArrayFile]) -> R
     rings = Rings(dataclasses.replace(schema, compress=False), _MappedCheckpoint(tables))
     rings.cursors[:] = cursors
     rings.cursors["start"] = packed_starts(cursors)
+    rings.after_lost_step[:, : len(schema.agents)] = cursors["tail"]
     return rings

@@ -15,7 +15,6 @@ from marl_replay.schema import Schema
 
 NAME = "manifest.json"
 FORMAT = "marl-replay"
-VERSION = 1
 MOST_NBYTES = 250_000_000
 MOST_ELEMENTS_WITHOUT_ROWS = 250_000_000
 """Building a space takes memory for each element. Beyond so many, the size of the files must vouch for them."""
@@ -24,6 +23,8 @@ MOST_ELEMENTS_WITHOUT_ROWS = 250_000_000
 CHECKPOINT = "checkpoint"
 LIVE = "live"
 SERVICE = "service"
+VERSIONS = {CHECKPOINT: 1, LIVE: 2, SERVICE: 1}
+"""Those that this release writes. It reads all before them too."""
 _HINTS = {
     CHECKPOINT: "a checkpoint: use Store.load",
     LIVE: "a store that lives on disk: use Store.open",
@@ -62,7 +63,7 @@ def check_loadable(schema: Schema, nbytes: int) -> None:
 
 
 def write_manifest(directory: Path, kind: str, schema: Schema, **more: object) -> None:
-    body = {"format": FORMAT, "version": VERSION, "kind": kind, **_description(schema), **more}
+    body = {"format": FORMAT, "version": VERSIONS[kind], "kind": kind, **_description(schema), **more}
     with atomic_write(directory / NAME, durable=True) as draft:
         draft.write_bytes(with_checksum(body))
 
@@ -111,9 +112,10 @@ def read_manifest(directory: Path, kind: str) -> tuple[Schema, dict[str, Any]]:
         raise FileNotFoundError(f"{directory} does not exist.")
     body = _parse(file)
     version = body.get("version")
-    if type(version) is int and version > VERSION:
-        raise damaged(file, f"has format version {version}, newer than this release's {VERSION}: upgrade marl-replay")
-    if version != VERSION or body.pop("checksum", None) != _checksum(body):
+    newest = VERSIONS.get(str(body.get("kind")), 1)
+    if type(version) is int and version > newest:
+        raise damaged(file, f"has format version {version}, newer than this release's {newest}: upgrade marl-replay")
+    if version not in range(1, newest + 1) or body.pop("checksum", None) != _checksum(body):
         raise damaged(file, "is damaged: its version or its checksum does not match")
     if body.get("kind") != kind:
         raise damaged(file, f"describes {_HINTS.get(str(body.get('kind')), 'an unknown kind of store')}")

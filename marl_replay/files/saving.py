@@ -1,6 +1,7 @@
 """Writing a checkpoint."""
 
 import contextlib
+import functools
 import math
 import os
 from collections.abc import Iterable, Iterator
@@ -9,58 +10,63 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
+from marl_replay.common import held_here
 from marl_replay.files import npy
 from marl_replay.files.atomic import sync
 from marl_replay.files.cursors import as_integers, packed_starts, rows_per_member
 from marl_replay.files.manifest import CHECKPOINT, check_loadable, write_manifest
 from marl_replay.files.paths import as_path
+from marl_replay.files.scratch import scratch_for
 from marl_replay.files.targets import Busy, array_file, next_generation
-from marl_replay.rings import PIECE_NBYTES, Rings, as_bytes
-from marl_replay.schema import Table
+from marl_replay.rings import PIECE_NBYTES, Reader, Rings, as_bytes
+from marl_replay.schema import Schema, Table
 
 
 def save_checkpoint(rings: Rings, path: str | os.PathLike[str]) -> None:
-    """It never waits for the store while it has the directory, nor for the directory while it has the store.
-
-    Either could close a circle with a signal handler, which needs the store while its thread has either.
-    """
     while True:
         try:
-            return _save(rings, as_path(path).resolve())
+            return _save(Reader(rings), as_path(path).resolve())
         except Busy as other_save:
+            if held_here(rings.storages.lock)():  # The other save may be waiting for that lock.
+                raise RuntimeError(
+                    "A signal handler or a callback cannot wait for another save. Nothing was saved."
+                ) from None
             other_save.wait()
 
 
-def _save(rings: Rings, target: Path) -> None:
-    with contextlib.ExitStack() as stack:
-        with rings.lock:
-            schema = rings.schema
-            check_loadable(schema, _nbytes_held(rings))
-            directory, generation = stack.enter_context(next_generation(target))
-            for file in directory.glob(f"{generation - 1}-*.npy"):
-                _drop_from_page_cache(file)
-            checksums = _write_arrays(rings, directory, generation)
-        for name in checksums:  # Waiting for the disk needs no lock.
+def _save(reader: Reader, target: Path) -> None:
+    reader.refresh()
+    check_loadable(reader.schema, _nbytes_in_files(reader))
+    with next_generation(target) as (directory, generation):
+        for file in directory.glob(f"{generation - 1}-*.npy"):
+            _drop_from_page_cache(file)
+        write = functools.partial(_write_arrays, reader, directory, generation)
+        schema, checksums = reader.as_of_one_moment(write, scratch_for(reader.rings, directory))
+        for name in checksums:
             sync(array_file(directory, generation, name))
         write_manifest(directory, CHECKPOINT, schema, generation=generation, xxh3_64=checksums)
 
 
-def _nbytes_held(rings: Rings) -> int:
-    return sum(int(rows_per_member(rings.cursors, table).sum()) * table.dtype.itemsize for table in rings.schema.tables)
+def _nbytes_in_files(reader: Reader) -> int:
+    tables = reader.schema.tables
+    return sum(int(rows_per_member(reader.cursors, table).sum()) * table.dtype.itemsize for table in tables)
 
 
-def _write_arrays(rings: Rings, directory: Path, generation: int) -> dict[str, str]:
-    """Returns each one's checksum."""
-    cursors = rings.cursors.copy()
+def _write_arrays(reader: Reader, directory: Path, generation: int) -> tuple[Schema, dict[str, str]]:
+    """Returns their schema, and each one's checksum."""
+    for file in directory.glob(f"{generation}-*.npy"):  # Of a try that a writer has spoiled.
+        file.unlink()
+    cursors = reader.cursors.copy()
     cursors["start"] = packed_starts(cursors)
     integers = as_integers(cursors)
     file = array_file(directory, generation, "cursors")
     checksums = {"cursors": _write_array(file, integers.shape, integers.dtype, [integers])}
-    for table in rings.schema.tables:
+    for table in reader.schema.tables:
         file = array_file(directory, generation, table.name)
         shape = (rows_per_member(cursors, table).sum(),)
-        checksums[table.name] = _write_array(file, shape, table.dtype, _pieces(rings, table))
-    return checksums
+        checksums[table.name] = _write_array(file, shape, table.dtype, _pieces(reader, table))
+    reader.check_unchanged()
+    return reader.schema, checksums
 
 
 def _drop_from_page_cache(file: Path) -> None:
@@ -69,12 +75,18 @@ def _drop_from_page_cache(file: Path) -> None:
         os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def _pieces(rings: Rings, table: Table) -> Iterator[np.ndarray]:
+def _pieces(reader: Reader, table: Table) -> Iterator[np.ndarray]:
+    """It gives up early if a writer is at work."""
     rows_at_once = max(PIECE_NBYTES // max(table.dtype.itemsize, 1), 1)
-    for *_, rows in rings.filled(table):
+    unchecked_rows = 0
+    for *_, rows in reader.filled(table):
         for start in range(0, len(rows), rows_at_once):
             piece = rows[start : start + rows_at_once]
-            yield rings.values_of_keys(table, piece) if table.compressed else piece
+            yield reader.storages.values_of_keys(table, piece) if table.compressed else piece
+            unchecked_rows += len(piece)
+            if unchecked_rows >= rows_at_once:
+                reader.check_unchanged()
+                unchecked_rows = 0
 
 
 def _write_array(file: Path, shape: tuple[int, ...], dtype: np.dtype, pieces: Iterable[np.ndarray]) -> str:

@@ -4,6 +4,8 @@ Kernels work on bytes, so one compilation serves every space. An address is a pl
 """
 
 from marl_replay.kernels.access import (
+    NO,
+    YES,
     address_of,
     copy,
     fence,
@@ -22,6 +24,7 @@ from marl_replay.kernels.access import (
     store_i32,
     store_i64,
     store_u8,
+    swap_if,
     unsigned,
 )
 from marl_replay.kernels.checks import CHECKED
@@ -39,11 +42,24 @@ from marl_replay.kernels.objects import (
     list_item,
     object_at,
 )
-from marl_replay.kernels.parameters import ArrayOf, Bound, Bytes, Floats, Integers, Object, Parts, Record, Records
+from marl_replay.kernels.parameters import (
+    ArrayOf,
+    Bound,
+    Bytes,
+    Floats,
+    Integers,
+    Object,
+    Parts,
+    Record,
+    Records,
+    Strided,
+)
 
 __all__ = [
     "CHECKED",
     "C_CONTIGUOUS",
+    "NO",
+    "YES",
     "ArrayOf",
     "Bound",
     "Bytes",
@@ -53,6 +69,7 @@ __all__ = [
     "Parts",
     "Record",
     "Records",
+    "Strided",
     "address_of",
     "array_at",
     "as_float",
@@ -88,5 +105,6 @@ __all__ = [
     "store_i32",
     "store_i64",
     "store_u8",
+    "swap_if",
     "unsigned",
 ]

@@ -22,6 +22,10 @@ unsigned: Any = np.uint64
 signed: Any = np.int64
 """Around a constant, it spares numba from compiling a helper anew for that one value."""
 
+# Likewise for the two bools.
+YES: Any = np.True_
+NO: Any = np.False_
+
 
 @intrinsic
 def address_of(_: Any, value: types.Type) -> Any:
@@ -136,12 +140,23 @@ def prefetch(_: Any, address: Any) -> Any:
 
 @intrinsic
 def fence(_: Any) -> Any:
-    """Keep the stores before this from being moved behind those after it."""
+    """Keep the stores on its two sides in order, and the loads too. See docs/protocol.md."""
 
     def emit(context: Any, builder: ir.IRBuilder, *_: Any) -> None:
-        builder.fence("seq_cst")
+        builder.fence("acq_rel")
 
     return types.void(), emit
+
+
+@intrinsic
+def swap_if(_: Any, address: Any, expected: Any, new: Any) -> Any:
+    """In one step, replace an aligned int64 if it is the expected one. Returns what it was."""
+
+    def emit(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
+        pointer = _pointer(context, builder, types.int64, args[0], writes=True)
+        return builder.extract_value(builder.cmpxchg(pointer, args[1], args[2], "seq_cst"), 0)
+
+    return types.int64(types.int64, types.int64, types.int64), emit
 
 
 def on_stack(dtype: np.dtype, *shape: int) -> Any:

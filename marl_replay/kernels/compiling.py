@@ -5,6 +5,7 @@ import os
 import pickle
 import re
 import sys
+import types
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -24,6 +25,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # Kernels allocate nothing, so they go without numba's reference counting.
 _OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True, "boundscheck": CHECKED}
+_MANY_ITEMS = 1 << 15
 _IMPORT = re.compile(r"^from (marl_replay\.[\w.]+) import (\([^)]*\)|.*)", re.MULTILINE)
 
 if hasattr(os, "register_at_fork"):  # A child must not inherit the compiler's lock from another thread.
@@ -48,21 +50,33 @@ class Kernel(Generic[_Parameters, _Result]):
 
     @cached_property
     def run(self) -> Callable[_Parameters, _Result]:
+        return self._compile(self._releases_gil)
+
+    def run_for(self, size: int) -> Callable[_Parameters, _Result]:
+        """`run`, for a call on so many items. With many, other threads run meanwhile."""
+        return self.run if size < _MANY_ITEMS else self._run_long
+
+    @cached_property
+    def _run_long(self) -> Callable[_Parameters, _Result]:
+        return self._compile(releases_gil=True)
+
+    def _compile(self, releases_gil: bool) -> Callable[_Parameters, _Result]:
         if numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
             raise RuntimeError(
                 "marl-replay cannot run with NUMBA_DISABLE_JIT=1, because its kernels work on addresses. "
                 "Unset it. To look for a fault in a kernel, set MARL_REPLAY_CHECKED=1."
             )
-        function = self.function
-        parameters = {name: kind for name, kind in function.__annotations__.items() if name != "return"}
+        parameters = {name: kind for name, kind in self.function.__annotations__.items() if name != "return"}
+        function = types.FunctionType(self.function.__code__, self.function.__globals__)
         # Numba renews a cached kernel only when its own file changes, though other files are compiled into it.
-        function.__qualname__ = f"{function.__name__}_{source_digest(function.__module__):08x}{'_checked' * CHECKED}"
+        variant = "_long" * releases_gil + "_checked" * CHECKED
+        function.__qualname__ = f"{function.__name__}_{source_digest(function.__module__):08x}{variant}"
         signature = tuple(map(numba_type, parameters.values()))
         try:
-            dispatcher = numba.njit(cache=True, nogil=self._releases_gil, **_OPTIONS)(function)
+            dispatcher = numba.njit(cache=True, nogil=releases_gil, **_OPTIONS)(function)
             run = dispatcher.compile(signature)
         except (RuntimeError, OSError, EOFError, pickle.UnpicklingError):  # No cache folder, a full or a broken one.
-            dispatcher = numba.njit(nogil=self._releases_gil, **_OPTIONS)(function)
+            dispatcher = numba.njit(nogil=releases_gil, **_OPTIONS)(function)
             run = dispatcher.compile(signature)
         self._dispatchers.append(dispatcher)
         return checked(run, function.__name__, parameters) if CHECKED else run

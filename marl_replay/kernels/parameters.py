@@ -47,6 +47,9 @@ unbox(_ObjectType)(lambda _, value, __: NativeValue(value))
 
 Bytes: TypeAlias = Annotated[np.ndarray, ArrayOf(np.uint8)]
 Integers: TypeAlias = Annotated[np.ndarray, ArrayOf(np.int64)]
+Strided: TypeAlias = Annotated[np.ndarray, ArrayOf(np.int64, strided=True)]
+"""Integers, such as one field of an array with named fields."""
+
 Floats: TypeAlias = Annotated[np.ndarray, ArrayOf(np.float64)]
 
 Object: TypeAlias = Annotated[Any, "object"]
@@ -87,10 +90,10 @@ class Bound(int):
     def __init__(self, *owners: np.ndarray, **fields: Any) -> None:
         super().__init__()
 
-    def replaced(self, **changes: Any) -> Self:
-        """A new one, with some fields changed."""
+    def replaced(self, *owners: np.ndarray, **changes: Any) -> Self:
+        """A new one, with some fields changed, and with other owners if any are given."""
         fields = {name: vars(self)[name] for name in type(self).__annotations__}
-        return type(self)(*self.owners, **{**fields, **changes})
+        return type(self)(*(owners or self.owners), **{**fields, **changes})
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
         raise AttributeError(f"{name} is bound. Use replaced({name}=...).")

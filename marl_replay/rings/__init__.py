@@ -1,5 +1,6 @@
 """A store's rows and cursors, the writes that change them, and where their memory comes from."""
 
+from marl_replay.rings.applying import apply_writes
 from marl_replay.rings.backend import Backend
 from marl_replay.rings.bulk import LIFE, PROGRESS, SOURCE, Lives, Piece, write_piece
 from marl_replay.rings.copying import (
@@ -8,12 +9,12 @@ from marl_replay.rings.copying import (
     as_bytes,
     capture,
     load_rows,
-    recount,
     restore,
     set_cursors,
 )
 from marl_replay.rings.fast_path import ArrayFinder
 from marl_replay.rings.index import agent_of, count_of, encode_index, lane_of
+from marl_replay.rings.owners import lanes_shape, split_lanes
 from marl_replay.rings.pages import sparse_zeros, use_huge_pages, zeros
 from marl_replay.rings.pending import (
     ADD,
@@ -27,12 +28,14 @@ from marl_replay.rings.pending import (
     no_episode,
     pending_dtype,
 )
+from marl_replay.rings.reader import Overwritten, Reader
+from marl_replay.rings.repair import lanes_of, repair, staged_writes
 from marl_replay.rings.rewriting import rewrite
 from marl_replay.rings.rings import Rings
+from marl_replay.rings.room import Allocate
 from marl_replay.rings.rows import (
     CURSOR,
     ROW,
-    SETTINGS,
     WORDS_PER_CURSOR,
     RingArrays,
     Rows,
@@ -45,6 +48,8 @@ from marl_replay.rings.rows import (
 from marl_replay.rings.soundness import find_damage
 from marl_replay.rings.storage import ColumnStorage
 from marl_replay.rings.transitions import AGENT_PLACES, COLUMN_PLACES, Transitions, write_transitions
+from marl_replay.rings.view import RingView
+from marl_replay.rings.writer import Writer
 
 __all__ = [
     "ADD",
@@ -61,21 +66,26 @@ __all__ = [
     "PROGRESS",
     "RESUME",
     "ROW",
-    "SETTINGS",
     "SOURCE",
     "WORDS_PER_CURSOR",
+    "Allocate",
     "ArrayFinder",
     "Backend",
     "ColumnStorage",
     "Lives",
+    "Overwritten",
     "PendingWrites",
     "Piece",
+    "Reader",
     "RingArrays",
+    "RingView",
     "Rings",
     "Rows",
     "Snapshot",
     "Transitions",
+    "Writer",
     "agent_of",
+    "apply_writes",
     "as_bytes",
     "capture",
     "count_of",
@@ -85,16 +95,20 @@ __all__ = [
     "header_at",
     "header_of",
     "lane_of",
+    "lanes_of",
+    "lanes_shape",
     "load_rows",
     "no_episode",
     "pending_dtype",
     "position_of",
-    "recount",
+    "repair",
     "restore",
     "rewrite",
     "rows_between",
     "set_cursors",
     "sparse_zeros",
+    "split_lanes",
+    "staged_writes",
     "use_huge_pages",
     "write_piece",
     "write_transitions",

@@ -21,10 +21,11 @@ from marl_replay.kernels import (
     signed,
     unsigned,
 )
-from marl_replay.rings.commit import commit, explain
+from marl_replay.rings.commit import advance_sequences, commit, explain
 from marl_replay.rings.pending import ADD, BEGIN, RESUME, PendingArrays
 from marl_replay.rings.rings import Rings
 from marl_replay.rings.rows import RingArrays
+from marl_replay.rings.writer import Writer
 from marl_replay.schema import ACTED_BEFORE, HEADER, MAX_AGE, OBSERVED, SHARED, WITH_STEP
 
 LIFE = np.dtype(
@@ -75,16 +76,17 @@ class Piece(Bound):
     lanes: Integers  # Each episode's.
 
 
-def write_piece(rings: Rings, piece: Piece, start: int, stop: int) -> None:
-    """Commit the writes with `start <= write < stop`, or raise at the first bad one. Hold `lock_for_writing()`."""
-    if not (rings.storages or rings.sends_writes):
-        fault = _write.run(rings.arrays, rings.pending.arrays, piece, start, stop, True)
+def write_piece(rings: Rings, writer: Writer, piece: Piece, start: int, stop: int) -> None:
+    """Commit the writes with `start <= write < stop`, or raise at the first bad one. Keep the piece's lanes."""
+    pending = writer.pending
+    if not (rings.storages.by_table or rings.sends_writes):
+        fault = _write.run(rings.arrays, pending.arrays, piece, start, stop, True)
         if fault:
-            raise explain(rings.pending, fault)
+            raise explain(pending, fault)
         return
     for write in range(start, stop):  # Python has to see each write.
-        _write.run(rings.arrays, rings.pending.arrays, piece, write, write + 1, False)
-        rings.commit()
+        _write.run(rings.arrays, pending.arrays, piece, write, write + 1, False)
+        rings.commit(writer)
 
 
 _commit = helper(commit.function)
@@ -204,13 +206,12 @@ def _write_run(rings: RingArrays, piece: Piece, lane: int, write: int, size: int
             following.status = OBSERVED + ACTED_BEFORE
     rings.cursors[lane, 0].steps_held += size
     rings.cursors[lane, 0].steps_ever += size
-    rings.settings[0].version += size
 
 
 @kernel
 def _write(rings: RingArrays, pending: PendingArrays, piece: Piece, start: int, stop: int, commits: bool) -> int:
     """Returns the fault of a commit, or 0. Unless it `commits`, it only fills the pending write."""
-    takes_runs = commits and not rings.settings[0].durable and not rings.settings[0].turn_based
+    takes_runs = commits and not rings.is_shared and not rings.turn_based
     episode = 0
     write = start
     while write < stop:
@@ -219,7 +220,9 @@ def _write(rings: RingArrays, pending: PendingArrays, piece: Piece, start: int, 
         lane = piece.lanes[episode]
         size = _length_of_run(rings, pending, piece, lane, write, stop) if takes_runs else 0
         if size:
+            advance_sequences(rings, piece.lanes[episode : episode + 1])
             _write_run(rings, piece, lane, write, size)
+            advance_sequences(rings, piece.lanes[episode : episode + 1])
             write += size
             continue
         has_step = _stage(pending, piece, write)

@@ -1,8 +1,12 @@
-"""The kernel that changes a store. One call checks some pending writes, and then applies all of them or none."""
+"""The kernel that changes a store. One call checks some pending writes, and then applies all of them or none.
+
+Readers may be reading meanwhile, and the process may be killed. docs/protocol.md says what each fence is for.
+"""
 
 import numpy as np
 
 from marl_replay.kernels import (
+    Strided,
     address_of,
     copy,
     fence,
@@ -16,7 +20,8 @@ from marl_replay.kernels import (
     store_i32,
     unsigned,
 )
-from marl_replay.rings.pending import BEGIN, CHAIN, CLEAR, END, RESUME, PendingArrays, PendingWrites, no_episode
+from marl_replay.rings.owners import ALL_TAKEN, give_back, take
+from marl_replay.rings.pending import AMEND, BEGIN, CHAIN, CLEAR, END, RESUME, PendingArrays, PendingWrites, no_episode
 from marl_replay.rings.rows import CURSOR, RingArrays, position_of
 from marl_replay.schema import (
     ACTED_BEFORE,
@@ -31,7 +36,8 @@ from marl_replay.schema import (
     refusal,
 )
 
-# What `commit` refuses. It returns `(write * agents + agent) * _FAULTS + fault`, or 0.
+# What `commit` refuses. It returns `(write * agents + agent) * _FAULTS + fault`, or 0. If a lane is another
+# thread's just now, it returns `~lane`, which is negative.
 _NO_EPISODE = 1
 _NO_OBSERVATION = 2
 _BAD_REWARD = 3
@@ -98,7 +104,7 @@ def _append_rows(rings: RingArrays, cursors: np.ndarray, pending: PendingArrays,
     stepping = operation <= CHAIN
     lane = cursors[0]
     lane.episodes += operation == BEGIN
-    gone_without_step = rings.gone_without_step[unsigned(pending.lane[write])]
+    after_lost_step = rings.after_lost_step[unsigned(pending.lane[write])]
     steps_added = 0
     steps_lost = 0
     for agent in range(len(cursors)):
@@ -139,15 +145,16 @@ def _append_rows(rings: RingArrays, cursors: np.ndarray, pending: PendingArrays,
         if operation == END or (age < 0 and turn_based):
             continue
 
-        is_full = head - cursor.tail == ring_size
-        if is_full:  # Withdraw the oldest row before overwriting it.
-            cursor.tail += 1
-            cursor.origin += ring_size * (cursor.tail - cursor.origin == ring_size)
         address = headers + new * stride
         header = _writable_header_at(address)
-        if is_full:
-            steps_lost += header.is_step
-            gone_without_step[agent] = 0 if header.is_step else gone_without_step[agent] + 1
+        if head - cursor.tail == ring_size:  # Withdraw the oldest row before overwriting it.
+            if header.is_step:
+                steps_lost += 1
+                after_lost_step[agent] = cursor.tail + 1
+            fence()
+            cursor.tail += 1
+            cursor.origin += ring_size * (cursor.tail - cursor.origin == ring_size)
+            fence()
         has_old_values = header.status & OBSERVED
         for number in range(1, columns.shape[1]):
             column = columns[agent, number]
@@ -166,7 +173,7 @@ def _append_rows(rings: RingArrays, cursors: np.ndarray, pending: PendingArrays,
         memset(address, 0, _HEADER_NBYTES)
         header.age = max(age, 0)
         header.status = (age >= 0) * OBSERVED + has_acted * ACTED_BEFORE
-        cursor.head = head + 1  # This publishes the row.
+        cursor.head = head + 1
         prefetch(address + stride)
         prefetch(address + stride + 64)
     lane.steps_held += steps_added - steps_lost if turn_based else min(steps_added, 1) - min(steps_lost, 1)
@@ -185,47 +192,41 @@ def _prefetch_newest_rows(rings: RingArrays, cursors: np.ndarray) -> None:
         prefetch(newest + headers.stride + 16)
 
 
-@kernel
-def commit(rings: RingArrays, pending: PendingArrays, writes: int) -> int:
-    """Apply the first `writes` pending writes, each to a lane of its own.
+@helper
+def advance_sequences(rings: RingArrays, lanes: Strided) -> None:
+    """Tell readers that a change to these lanes begins, or that it has ended."""
+    fence()
+    for lane in lanes:
+        rings.lanes[unsigned(lane)].sequence += 1
+    rings.commits[0] += 1
+    fence()
 
-    A durable store first copies those lanes' cursors to its journal. A commit that the death of the process cuts
-    short can then be run again from its start.
-    """
-    settings = rings.settings[0]
-    turn_based = settings.turn_based != 0
+
+@helper
+def apply(rings: RingArrays, pending: PendingArrays, writes: int) -> None:
+    """Change the rows and cursors. If that is cut short, it can be run again from the cursors that it began with."""
     agents = rings.cursors.shape[1]
-    for write in range(writes):
-        lane = unsigned(pending.lane[write])
-        cursors = rings.cursors[lane]
-        fault = find_fault(cursors, pending, write, turn_based) if pending.operation[write] <= CHAIN else 0
-        if fault:
-            return write * agents * _FAULTS + fault
-        if settings.durable:
-            memcpy(address_of(rings.journal[lane]), address_of(cursors), agents * _CURSOR_NBYTES)
-    if settings.durable:
-        fence()
-        settings.writing = writes
-        fence()
-
     for write in range(writes):
         operation = pending.operation[write]
         cursors = rings.cursors[unsigned(pending.lane[write])]
         if writes * agents > _RINGS_IN_CACHE and write + _WRITES_AHEAD < writes:
             _prefetch_newest_rows(rings, rings.cursors[unsigned(pending.lane[write + _WRITES_AHEAD])])
         if operation <= END or operation == RESUME:
-            _append_rows(rings, cursors, pending, write, turn_based)
+            _append_rows(rings, cursors, pending, write, rings.turn_based)
             continue
         # CLEAR and AMEND stand here, because as helpers they add a tenth to the first batch's compile time.
+        rings.lanes[unsigned(pending.lane[write])].amends += operation == AMEND
         for agent in range(agents):
             cursor = cursors[agent]
             newest = cursor.head - 1
+            oldest = max(cursor.floor, cursor.tail)
+            cursor.floor = max(newest, 0) if operation == CLEAR else cursor.floor
+            fence()
             if operation == CLEAR:
                 headers = rings.columns[agent, 0]
-                for count in range(max(cursor.floor, cursor.tail), newest):
+                for count in range(oldest, newest):
                     position = cursor.start + (count - cursor.origin) % rings.ring_size
                     _writable_header_at(headers.address + position * headers.stride).is_step = False
-                cursor.floor = max(newest, 0)
                 cursor.steps_held = 0
             elif pending.given[write, agent]:
                 position = cursor.start + (newest - cursor.origin) % rings.ring_size
@@ -234,9 +235,32 @@ def commit(rings: RingArrays, pending: PendingArrays, writes: int) -> int:
                         source = pending.address + write * pending.nbytes + column.pending_offset
                         memcpy(column.address + position * column.stride, source, column.nbytes)
 
-    settings.version += 1
-    if settings.durable:
-        fence()
-        settings.writing = 0
-        fence()
+
+@kernel
+def commit(rings: RingArrays, pending: PendingArrays, writes: int) -> int:
+    """Apply the first `writes` pending writes, each to a lane of its own."""
+    lanes = pending.lane[:writes]
+    busy = take(rings, lanes, pending.token)
+    if busy != ALL_TAKEN:
+        return ~busy
+    agents = rings.cursors.shape[1]
+    for write in range(writes):
+        lane = unsigned(lanes[write])
+        operation = pending.operation[write]
+        fault = find_fault(rings.cursors[lane], pending, write, rings.turn_based) if operation <= CHAIN else 0
+        if fault:
+            give_back(rings, lanes, pending.token)
+            return write * agents * _FAULTS + fault
+        if rings.is_shared:
+            state = rings.lanes[lane]
+            state.blocks = (operation == AMEND) | (operation == CLEAR)
+            state.writes = writes
+            state.slot = lane
+            memcpy(address_of(rings.journal[lane]), address_of(rings.cursors[lane]), agents * _CURSOR_NBYTES)
+            memcpy(address_of(rings.stage[lane]), pending.address + write * pending.nbytes, pending.nbytes)
+
+    advance_sequences(rings, lanes)
+    apply(rings, pending, writes)
+    advance_sequences(rings, lanes)
+    give_back(rings, lanes, pending.token)
     return 0

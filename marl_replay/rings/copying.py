@@ -1,12 +1,12 @@
 """Moving a store's filled rows into a new store, of the same capacity or another."""
 
-import copy
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from marl_replay.rings.backend import Backend
+from marl_replay.rings.reader import Reader
 from marl_replay.rings.rings import Rings
 from marl_replay.rings.storage import ColumnStorage
 from marl_replay.schema import Schema, Table
@@ -24,17 +24,22 @@ class Snapshot(NamedTuple):
 
 
 def capture(rings: Rings) -> Snapshot:
-    with rings.lock:
-        tables = {
-            table.name: [as_bytes(rows).copy() for *_, rows in rings.filled(table)] for table in rings.schema.tables
-        }
-        return Snapshot(rings.schema, rings.cursors.copy(), tables, copy.deepcopy(rings.storages))
+    reader = Reader(rings)
+
+    def copy_rows() -> Snapshot:
+        schema = reader.schema
+        tables = {table.name: [as_bytes(rows).copy() for *_, rows in reader.filled(table)] for table in schema.tables}
+        storages = reader.storages.copy()
+        reader.check_unchanged()
+        return Snapshot(schema, reader.cursors.copy(), tables, storages.by_table)
+
+    return reader.as_of_one_moment(copy_rows)
 
 
 def restore(snapshot: Snapshot) -> Rings:
     rings = Rings(snapshot.schema, Backend())
     set_cursors(rings, snapshot.cursors, snapshot.schema.ring_size)
-    rings.storages = snapshot.storages
+    rings.storages.by_table = snapshot.storages
     for table in rings.schema.tables:
         for (*_, target), rows in zip(rings.filled(table), snapshot.tables[table.name], strict=True):
             as_bytes(target)[:] = rows
@@ -54,6 +59,7 @@ def set_cursors(rings: Rings, saved: np.ndarray, saved_ring_size: int) -> None:
     if rings.schema.ring_size != saved_ring_size:
         cursors["tail"] = np.maximum(saved["tail"], saved["head"] - rings.schema.ring_size)
         cursors["origin"] = cursors["tail"]
+    rings.after_lost_step[:, : cursors.shape[1]] = cursors["tail"]
 
 
 def load_rows(rings: Rings, table: Table, saved: np.ndarray, read_into: Callable[[np.ndarray], None]) -> None:
@@ -73,16 +79,5 @@ def load_rows(rings: Rings, table: Table, saved: np.ndarray, read_into: Callable
                 is_kept = count >= oldest_kept
                 read_into(target[place : place + size] if is_kept and not table.compressed else scratch[:size])
                 for i in range(size if is_kept and table.compressed else 0):
-                    target[place + i] = rings.put_value(table, member, lane, count + i, scratch[i])
+                    target[place + i] = rings.storages.put(table, member, lane, count + i, scratch[i])
                 count += size
-
-
-def recount(rings: Rings) -> None:
-    """Count the held steps of each lane anew."""
-    is_step: list[list[np.ndarray]] = [[] for _ in range(rings.schema.lanes)]
-    for group in rings.schema.groups:
-        for _, lane, rows in rings.filled(rings.schema.records[group[0]]):
-            is_step[lane].append(rows["header"]["is_step"])
-    for lane, by_agent in enumerate(is_step):
-        steps = np.concatenate(by_agent) if rings.schema.turn_based else np.any(by_agent, axis=0)
-        rings.cursors["steps_held"][lane, 0] = np.count_nonzero(steps)

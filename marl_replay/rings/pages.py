@@ -40,6 +40,11 @@ def use_huge_pages(array: np.ndarray) -> None:
     _advise(array, "MADV_HUGEPAGE")
 
 
+def give_back_pages(array: np.ndarray) -> None:
+    """Of an array from here whose values are no longer needed."""
+    _advise(array, "MADV_DONTNEED")
+
+
 def _advise(array: np.ndarray, advice: str) -> None:
     if isinstance(array.base, mmap.mmap) and hasattr(mmap, advice):
         with contextlib.suppress(OSError):  # The system has no huge pages.

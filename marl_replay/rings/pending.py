@@ -8,7 +8,9 @@ from typing import Annotated, Any, TypeAlias
 
 import numpy as np
 
-from marl_replay.kernels import ArrayOf, Bound, number_code
+from marl_replay.kernels import ArrayOf, Bound, Strided, number_code
+from marl_replay.rings.owners import own_token
+from marl_replay.rings.pages import zeros
 from marl_replay.schema import LABELS, Column, Schema, Table, refusal
 
 # A pending write's operation.
@@ -30,7 +32,6 @@ ACTION_LIMIT = np.dtype(
     align=True,
 )
 
-_PerWrite: TypeAlias = Annotated[np.ndarray, ArrayOf(np.int64, strided=True)]
 _Flags: TypeAlias = Annotated[np.ndarray, ArrayOf(bool, 2, strided=True)]
 
 
@@ -63,8 +64,8 @@ def _keys_name(table: Table) -> str:
 
 
 class PendingArrays(Bound):
-    operation: _PerWrite
-    lane: _PerWrite
+    operation: Strided
+    lane: Strided
     reward: Annotated[np.ndarray, ArrayOf(np.float64, 2, strided=True)]  # [writes, agents], as are the flags.
     terminated: _Flags
     truncated: _Flags
@@ -72,21 +73,24 @@ class PendingArrays(Bound):
     address: int  # Of the first write. Columns are reached from here, by their offsets.
     nbytes: int  # Of one write.
     limits: Annotated[np.ndarray, ArrayOf(ACTION_LIMIT, 2)]  # [agents, elements of an action]
+    token: int  # Of the thread that fills them.
 
 
 class PendingWrites:
-    """Room for one pending write per lane. A call fills as many as it names lanes, from the first on.
+    """One thread's room for a pending write per lane. A call fills as many as it names lanes, from the first on.
 
     Attributes:
         writes: the array of `pending_dtype`.
+        bytes: the same memory.
         arrays: views of the fields that every write has.
         targets: `targets[kind][agent]` has a view `[writes, *shape]` for each leaf.
         group_targets: `group_targets[kind][group]` has a view `[writes, agents, *shape]` for each leaf.
     """
 
-    def __init__(self, schema: Schema, writes: np.ndarray) -> None:
+    def __init__(self, schema: Schema) -> None:
         self.schema = schema
-        self.writes = writes
+        self.writes = writes = zeros((schema.lanes,), pending_dtype(schema), schema.lanes)
+        self.bytes = writes.view(np.uint8).data
         self._fields = {name: writes[name] for name in writes.dtype.names or ()}
         self._offsets = {name: field[1] for name, field in (writes.dtype.fields or {}).items()}
         self.targets = {kind: [self._views(agent, kind) for agent in schema.numbers.values()] for kind in LABELS}
@@ -105,6 +109,7 @@ class PendingWrites:
             address=writes.ctypes.data,
             nbytes=writes.itemsize,
             limits=self._action_limits(),
+            token=own_token(),
         )
 
     def start(self, operation: int, lanes: int | np.ndarray, count: int = 1) -> None:

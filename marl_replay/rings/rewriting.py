@@ -1,14 +1,19 @@
 """Changing the reward and the extras of steps that are already stored."""
 
+import contextlib
 from collections.abc import Mapping
 from typing import Annotated
 
 import numpy as np
 
-from marl_replay.kernels import ArrayOf, address_of, copy, kernel
+from marl_replay.kernels import YES, ArrayOf, Strided, address_of, copy, fence, kernel
+from marl_replay.rings.commit import advance_sequences
+from marl_replay.rings.index import encode_index
+from marl_replay.rings.owners import REWRITING
+from marl_replay.rings.rewritten_row import move_step_values
 from marl_replay.rings.rings import Rings
 from marl_replay.rings.rows import RingArrays, Rows, header_of, position_of
-from marl_replay.schema import HEADER
+from marl_replay.schema import HEADER, refusal
 
 _CHANGE = np.dtype(
     [
@@ -24,38 +29,71 @@ _Changes = Annotated[np.ndarray, ArrayOf(_CHANGE, 2)]
 _RowBytes = Annotated[np.ndarray, ArrayOf(np.uint8, 2)]
 
 
-def rewrite(rings: Rings, rows: Rows, reward: np.ndarray | None, extras: Mapping[str, list[np.ndarray]]) -> None:
+def rewrite(
+    rings: Rings,
+    rows: Rows,
+    reward: np.ndarray | None,
+    extras: Mapping[str, list[np.ndarray]],
+    are_newest: bool = False,
+) -> None:
     """Write checked values, in order, to those of these rows that are still steps. Python cannot interrupt it.
 
-    `reward` is float32 `[len(rows)]`. `extras` has for some names an array `[len(rows), *shape]` per leaf.
+    `reward` is float32 `[len(rows)]`. `extras` has for some names an array `[len(rows), *shape]` per leaf. If the
+    steps `are_newest` in their rings, no reader makes this wait.
     """
     arrays = [array for leaves in extras.values() for array in leaves] + ([] if reward is None else [reward])
-    with rings.lock_for_writing():
-        rings.check_rewritable()
-        if not arrays or not len(rows):
-            return
-        parts = [np.ascontiguousarray(array).reshape(len(rows), array[0].size).view(np.uint8) for array in arrays]
-        nbytes = np.array([part.shape[1] for part in parts])
-        changes = np.zeros((len(rings.schema.agents), len(parts)), _CHANGE)
-        changes["source_offset"] = nbytes.cumsum() - nbytes
-        changes["nbytes"] = nbytes
-        for group in rings.schema.groups:
-            numbers = [column.number for name in extras for column in rings.schema.columns_of(group[0], "extras", name)]
-            changes["column"][list(group), : len(numbers)] = numbers
-        if reward is not None:  # It is a part of column 0, the header.
-            changes["target_offset"][:, -1] = _REWARD_OFFSET
-        _rewrite.run(rings.arrays, rows, changes, np.concatenate(parts, axis=1))
+    writer = rings.writer()
+    if reason := rings.rewrite_refusal or rings.backend.refusal:
+        raise refusal(reason)
+    if not arrays or not len(rows):
+        return
+    parts = [np.ascontiguousarray(array).reshape(len(rows), array[0].size).view(np.uint8) for array in arrays]
+    nbytes = np.array([part.shape[1] for part in parts])
+    changes = np.zeros((len(rings.schema.agents), len(parts)), _CHANGE)
+    changes["source_offset"] = nbytes.cumsum() - nbytes
+    changes["nbytes"] = nbytes
+    for group in rings.schema.groups:
+        numbers = [column.number for name in extras for column in rings.schema.columns_of(group[0], "extras", name)]
+        changes["column"][list(group), : len(numbers)] = numbers
+    if reward is not None:  # It is a part of column 0, the header.
+        changes["target_offset"][:, -1] = _REWARD_OFFSET
+    values = np.concatenate(parts, axis=1)
+    lanes = np.flatnonzero(np.bincount(rows["lane"]))
+    with writer.in_use, contextlib.nullcontext() if are_newest else rings.keeping_lock(REWRITING), rings.keeping(lanes):
+        _rewrite.run(rings.arrays, lanes, are_newest, rows, changes, values)
 
 
 @kernel
-def _rewrite(rings: RingArrays, rows: Rows, changes: _Changes, values: _RowBytes) -> None:
+def _rewrite(
+    rings: RingArrays, lanes: Strided, are_newest: bool, rows: Rows, changes: _Changes, values: _RowBytes
+) -> None:
+    for lane in lanes:
+        rings.lanes[lane].blocks = True
+        rings.lanes[lane].writes = 0
+    advance_sequences(rings, lanes)
+    for lane in lanes:
+        rings.lanes[lane].amends += are_newest
+        rings.lanes[lane].rewrites += not are_newest
+    fence()
+
     for i in range(len(rows)):
         row = rows[i]
         cursor = rings.cursors[row.lane, row.agent]
         if not cursor.tail <= row.count < cursor.head or not header_of(rings, row.lane, row.agent, row.count).is_step:
             continue
+        state = rings.lanes[row.lane]
+        if rings.is_shared:
+            index = encode_index(row.agent, row.lane, row.count, rings.cursors.shape[1], len(rings.cursors))
+            move_step_values(rings, index, YES)
+            fence()
+            state.rewritten = index + 1
+            fence()
         position = position_of(cursor, rings.ring_size, row.count)
         for change in changes[row.agent]:
             column = rings.columns[row.agent, change.column]
             target = column.address + position * column.stride + change.target_offset
             copy(target, address_of(values[i]) + change.source_offset, change.nbytes)
+        fence()
+        state.rewritten = 0
+        fence()
+    advance_sequences(rings, lanes)

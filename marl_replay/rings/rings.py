@@ -1,43 +1,70 @@
 """A store's rows and cursors: what writers, samplers and files share."""
 
+import contextlib
 import dataclasses
+import os
+import threading
+import time
 import uuid
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager
+import weakref
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from marl_replay.common import is_within_another_call
+from marl_replay.common import is_within_another_call, new_lock
 from marl_replay.rings.backend import Backend
 from marl_replay.rings.commit import commit, explain
-from marl_replay.rings.compressed import LZ4Storage
-from marl_replay.rings.fast_path import DECLINED, FastPath, fast_path_for, stage_arrays, stage_dicts
-from marl_replay.rings.pending import AMEND, PendingWrites, pending_dtype
-from marl_replay.rings.rows import COLUMN, CURSOR, SETTINGS, WORDS_PER_CURSOR, RingArrays, Rows, take_column
+from marl_replay.rings.fast_path import stage_dicts
+from marl_replay.rings.owners import (
+    ALL_TAKEN,
+    FIRST_WRITE,
+    KEPT,
+    REPAIRING,
+    is_dead,
+    lanes_shape,
+    own_token,
+    replace_owner,
+    split_lanes,
+    stop_keeping,
+    try_to_keep,
+)
+from marl_replay.rings.pending import PendingWrites, no_episode
+from marl_replay.rings.repair import repair
+from marl_replay.rings.rows import CURSOR, WORDS_PER_CURSOR, RingArrays
 from marl_replay.rings.storage import ColumnStorage
-from marl_replay.schema import HEADER, Agent, Column, Schema, Table, Tree, refusal
+from marl_replay.rings.storages import Storages
+from marl_replay.rings.view import RingView, column_addresses
+from marl_replay.rings.writer import Writer
+from marl_replay.schema import Agent, Schema, refusal
 
 _INT64 = np.dtype(np.int64)
-_NO_VALUE = 0
-"""The key of zeros in every `ColumnStorage`. A row without an observation has it."""
+_PAUSE_SECONDS = 1e-4
+_IN_ANOTHER_CALL = (
+    "A signal handler or a callback cannot write to a store in the middle of another call that writes to it. "
+    "Set a flag there, and write afterwards. Nothing was stored."
+)
 
 
-class Rings:
-    """One ring of rows for each agent and lane. Agents are numbers here.
+class _Threads(threading.local):
+    writer: Writer | None = None
 
-    The threading rule: hold `lock` while reading anything, and `lock_for_writing()` while changing it.
+
+class Rings(RingView):
+    """One ring of rows for each agent and lane, as writers see them.
+
+    The threading rule: write through `writer()` and `commit`. Read through a `Reader`, or while `keeping` the lanes.
+    The first write may replace `schema`, `tables` and `arrays`, to add masks.
+
+    Args:
+        identity: given for arrays that the backend has already.
 
     Attributes:
-        schema: what the rows hold. `adopt_masks` replaces it, and the next four with it.
-        tables: the arrays `[agents, capacity]`, by their names in the schema.
-        arrays: all that a kernel needs to find a row.
-        pending: the pending writes, which `commit` applies.
-        fast_path: None if this schema has none.
-        cursors: `[lanes, agents]` of `CURSOR`.
-        storages: the `ColumnStorage` of each compressed table.
         identity: differs between any two stores, also between a store and its copy. A forked process keeps it.
+        lanes: the `LANE` of each lane, and then those of the further locks.
+        commits: `commits[0]` changes with every write of this process.
+        adapter_lock: for an adapter that keeps something of its own in step with the rows. Nothing else takes it.
     """
 
     rewrite_refusal: str | None = None
@@ -46,96 +73,112 @@ class Rings:
     sends_writes = False
     """Whether `commit` also hands each write to another store."""
 
-    tables: dict[str, np.ndarray]
-    arrays: RingArrays
-    pending: PendingWrites
-    fast_path: FastPath | None
-
-    def __init__(self, schema: Schema, backend: Backend, storage: type[ColumnStorage] | None = None) -> None:
-        self.schema = schema
+    def __init__(
+        self, schema: Schema, backend: Backend, storage: type[ColumnStorage] | None = None, identity: str | None = None
+    ) -> None:
+        is_new = identity is None
         self.backend = backend
-        self.lock = backend.lock
-        self.identity = uuid.uuid4().hex
+        self.identity = identity or uuid.uuid4().hex
         self.tables = {}
-        self.storages = {
-            table.name: _new_storage(storage or LZ4Storage, table) for table in schema.tables if table.compressed
-        }
+        self.storages = Storages.empty(schema, storage)
+        self.adapter_lock = new_lock()
+        self._has_started = False
+        self._may_lag = backend.is_shared
+        """Whether another process may give the rows masks."""
+        self._commits = np.zeros(1, np.int64)
+        self.commits = self._commits.data
         try:
-            # Files have these two as plain integers.
-            both = backend.array("cursors", (2, schema.lanes, len(schema.agents), WORDS_PER_CURSOR), _INT64)
+            # Files have these as plain integers.
+            both = backend.array("cursors", (2, schema.lanes, len(schema.agents), WORDS_PER_CURSOR), _INT64, is_new)
             self.cursors, self.journal = both.view(CURSOR)[..., 0]
-            self.settings = backend.array("settings", (SETTINGS.itemsize // _INT64.itemsize,), _INT64).view(SETTINGS)
-            self.cursors["start"] = np.arange(schema.lanes)[:, None] * schema.ring_size
-            self.settings["ring_size"] = schema.ring_size
-            self.settings["turn_based"] = schema.turn_based
-            self.settings["durable"] = backend.durable
-            self._make_arrays(schema)
+            lines = backend.array("lanes", lanes_shape(schema), _INT64, is_new)
+            self.lanes, self.after_lost_step = split_lanes(lines, schema)
+            if is_new:
+                self.cursors["start"] = np.arange(schema.lanes)[:, None] * schema.ring_size
+            self._make_arrays(schema if is_new else dataclasses.replace(schema, info_masks={}), is_new)
+            self._notice_start()
         except (OSError, OverflowError, MemoryError) as error:
             raise backend.too_large(schema.nbytes, error) from None
         backend.check_size(schema.nbytes)
-        self.version = self.settings["version"].data
-        """`version[0]` counts the commits."""
+        _ALL_RINGS[id(self)] = self
 
-    def adopt_masks(self, masks: Mapping[Agent, spaces.Space]) -> None:
-        """Give the rows these action masks. Only before the first write."""
-        if masks != self.schema.info_masks:
-            self._make_arrays(dataclasses.replace(self.schema, info_masks=dict(masks)))
-
-    def _make_arrays(self, schema: Schema) -> None:
+    def _make_arrays(self, schema: Schema, is_new: bool, has_started: bool = False) -> None:
+        """The masks and the stage are made anew by the first write. So only then can another process take them."""
+        backend = self.backend
         tables = {name: array for name, array in self.tables.items() if not name.startswith("masks")}
         for table in schema.tables:
             if table.name not in tables:
                 shape = (len(table.agents), schema.capacity)
-                tables[table.name] = self.backend.array(table.name, shape, table.stored_dtype, shape[0] * schema.lanes)
-        dtype = pending_dtype(schema)
-        writes = self.backend.array("stage", (schema.lanes * dtype.itemsize,), np.dtype(np.uint8), schema.lanes)
-        pending = PendingWrites(schema, writes.view(dtype))
+                tables[table.name] = backend.array(
+                    table.name, shape, table.stored_dtype, is_new, shape[0] * schema.lanes
+                )
+        pending = PendingWrites(schema)
+        stage = np.empty(0, np.uint8)
+        if backend.is_shared and (is_new or has_started):
+            stage = backend.array("stage", (pending.writes.nbytes,), stage.dtype, is_new)
         arrays = RingArrays(
             *(member for table in tables.values() for member in (table if isinstance(table, list) else [table])),
             cursors=self.cursors,
-            journal=self.journal,
-            columns=_column_addresses(schema, tables, pending),
-            settings=self.settings,
-            gone_without_step=np.zeros(self.cursors.shape, np.int64),
+            columns=column_addresses(tables, pending),
             ring_size=schema.ring_size,
+            turn_based=schema.turn_based,
+            is_shared=backend.is_shared,
+            lanes=self.lanes,
+            journal=self.journal,
+            stage=stage.reshape(-1, pending.writes.itemsize),
+            after_lost_step=self.after_lost_step,
+            commits=self._commits,
         )
-        fast_path = fast_path_for(pending)
-        self.settings["pending_nbytes"] = dtype.itemsize
-        self.backend.schema_changed(schema)
+        if is_new:
+            backend.publish(schema)
         # One assignment, so that an interrupt cannot leave half of each schema.
-        vars(self).update(schema=schema, tables=tables, arrays=arrays, pending=pending, fast_path=fast_path)
+        vars(self).update(schema=schema, tables=tables, arrays=arrays, _threads=_Threads())
+
+    def _notice_start(self) -> None:
+        """Notice the first write, which another process may have made."""
+        if self._has_started or not (self.cursors["episodes"][:, 0].any() or self.lanes["sequence"].any()):
+            return
+        if self._may_lag:
+            masks = dict(self.backend.published_masks())
+            self._make_arrays(dataclasses.replace(self.schema, info_masks=masks), is_new=False, has_started=True)
+        vars(self).update(_has_started=True, _may_lag=False)
+
+    def forked(self) -> None:
+        """Called in a new child process."""
+        self._threads = _Threads()
+        self.backend.forked()
+        if not self.backend.is_shared:  # The other threads are gone. They were between two commits.
+            self.lanes["owner"] = 0
 
     # What is held
 
     @property
     def started(self) -> bool:
-        return bool(self.cursors["episodes"][:, 0].any())
+        """Whether anything has been written. From then on, the schema stays."""
+        self._notice_start()
+        return self._has_started
 
-    def check_readable(self) -> None:
-        """For those who read without the lock: raise as taking it would, if the files have gone to another writer."""
-        if self.backend.refusal and self.backend.durable:
-            with self.lock:
-                pass
+    def follow(self) -> None:
+        """Of a shared store: take up the masks that another process has given it, or raise if it cannot be read."""
+        self.backend.check_readable()
+        self._notice_start()
+
+    def catch_up(self) -> None:
+        """`follow` a store that is shared, and repair what a killed writer has left."""
+        if self.backend.is_shared:
+            self.follow()
+            for lane in np.flatnonzero(self.lanes["sequence"] % 2).tolist():
+                self.free_if_abandoned(lane)
 
     @property
     def steps_held(self) -> int:
-        self.check_readable()
+        self.catch_up()
         return sum(self.cursors["steps_held"][:, 0].tolist())
 
     @property
     def steps_ever(self) -> int:
-        self.check_readable()
+        self.catch_up()
         return sum(self.cursors["steps_ever"][:, 0].tolist())
-
-    @property
-    def rows_held(self) -> np.ndarray:
-        """`[lanes, agents]`."""
-        return self.cursors["head"] - self.cursors["tail"]
-
-    @property
-    def last_overwritten_step(self) -> np.ndarray:
-        """`[lanes, agents]`: the count of the newest overwritten row that may have been a step."""
-        return self.cursors["tail"] - self.arrays.gone_without_step - 1
 
     def alive(self, lane: int) -> list[int]:
         """For each agent, whether it has an open life."""
@@ -143,154 +186,153 @@ class Rings:
 
     # Writing
 
-    def lock_for_writing(self) -> AbstractContextManager[object]:
-        """`lock`, for a call that changes the store. Such a call must not run in the middle of another."""
+    def writer(self) -> Writer:
+        """This thread's. A call that changes the store must not run in the middle of another that does."""
+        if self._may_lag:
+            self._notice_start()
+        threads = self._threads
+        writer = threads.writer
+        if writer is None:
+            self.backend.join_writers()
+            writer = threads.writer = Writer(self.arrays, PendingWrites(self.schema))
+            if threads is not self._threads:  # Another thread has just added masks.
+                return self.writer()
         # The second test is for a lock that an earlier KeyboardInterrupt has left with this thread.
-        if self.backend.is_locked_here() and is_within_another_call():
-            raise RuntimeError(
-                "A signal handler or a callback cannot write to a store in the middle of another call on it. "
-                "Set a flag there, and write afterwards. Nothing was stored."
-            )
-        return self.lock
+        elif writer.is_in_use() and is_within_another_call():
+            raise RuntimeError(_IN_ANOTHER_CALL)
+        return writer
 
-    def check_rewritable(self) -> None:
-        """Raise a `ValueError` if stored steps cannot be changed."""
-        if reason := self.rewrite_refusal or self.backend.refusal:
-            raise refusal(reason)
+    @contextlib.contextmanager
+    def beginning(self, masks: Callable[[], Mapping[Agent, spaces.Space]]) -> Iterator[Writer]:
+        """A writer in use, for a call that begins episodes. If it is the store's first, the rows get its `masks()`."""
+        writer = self.writer()
+        is_first = not self.backend.refusal and not self.started
+        with self.keeping_lock(FIRST_WRITE) if is_first else contextlib.nullcontext():
+            if is_first and not self.started:
+                self._adopt_masks(masks())
+            writer = self.writer()
+            with writer.in_use:
+                yield writer
 
-    def commit(self, writes: int = 1) -> None:
+    def _adopt_masks(self, masks: Mapping[Agent, spaces.Space]) -> None:
+        # In a shared store, another process may have published other masks, and then have stored nothing.
+        if self.backend.is_shared or masks != self.schema.info_masks:
+            schema = dataclasses.replace(self.schema, info_masks=dict(masks))
+            try:
+                self._make_arrays(schema, is_new=True)
+            except (OSError, OverflowError, MemoryError) as error:
+                raise self.backend.too_large(schema.nbytes, error) from None
+
+    def commit(self, writer: Writer, writes: int = 1) -> None:
         """Store the first `writes` pending writes, or raise a `ValueError` and store nothing."""
-        if self.backend.refusal:
-            raise refusal(self.backend.refusal)
-        if self.storages:
-            self._put_pending_values(writes)
-        fault = commit.run(self.arrays, self.pending.arrays, writes)
-        if fault:
-            raise explain(self.pending, fault)
+        while True:
+            if self.backend.refusal:
+                raise refusal(self.backend.refusal)
+            if writer.arrays is not self.arrays or self._may_lag:
+                self._check_masks(writer)
+            if self.storages.by_table:
+                fault = self._commit_compressed(writer, writes)
+            else:
+                fault = commit.run(self.arrays, writer.pending.arrays, writes)
+            if not fault:
+                return
+            if fault > 0:
+                raise explain(writer.pending, fault)
+            self.wait_for(~fault)
+
+    def _check_masks(self, writer: Writer) -> None:
+        """Only a call that does not begin an episode can have been filled before the store's first write."""
+        is_first = self.lanes["owner"][self.schema.lanes + FIRST_WRITE] == writer.pending.arrays.token | KEPT
+        if not (is_first or (self.started and writer.pending.schema.info_masks == self.schema.info_masks)):
+            raise no_episode(writer.pending.arrays.lane[0])
+
+    def _commit_compressed(self, writer: Writer, writes: int) -> int:
+        storages = self.storages
+        storages.has_waiting_writer = True
+        with storages.lock:
+            storages.has_waiting_writer = False
+            storages.put_pending_values(writer.pending, writes, self.cursors["head"])
+            return commit.run(self.arrays, writer.pending.arrays, writes)
 
     def commit_without_values(self, operation: int, lanes: np.ndarray) -> None:
-        """`END` or `CLEAR` for these lanes. It takes the lock itself."""
-        with self.lock_for_writing():
-            self.pending.start(operation, lanes, len(lanes))
-            self.pending.arrays.given[: len(lanes)] = False
-            self.commit(len(lanes))
-
-    def apply(self, writes: np.ndarray) -> None:
-        """Commit, one by one, pending writes that were filled elsewhere for this schema."""
-        first = self.pending.writes[:1].view(np.uint8)
-        for write in writes.view(np.uint8).reshape(len(writes), len(first)):
-            first[:] = write
-            self.commit()
-
-    def stage_plain_dicts(
-        self, lane: int, actions: Any, observations: Any, rewards: Any, terminations: Any, truncations: Any
-    ) -> bool:
-        """Fill the first pending write from the five dicts of a step, if the fast path takes them."""
-        if self.fast_path is None:
-            return False
-        return (
-            stage_dicts.run(self.fast_path, lane, actions, observations, rewards, terminations, truncations) != DECLINED
-        )
+        """`END` or `CLEAR` for these lanes."""
+        has_started = self.started
+        writer = self.writer()
+        if has_started or self.backend.refusal:
+            with writer.in_use:
+                writer.pending.start(operation, lanes, len(lanes))
+                writer.pending.arrays.given[: len(lanes)] = False
+                self.commit(writer, len(lanes))
 
     def add_if_plain(
         self, lane: int, ending: int, actions: Any, observations: Any, rewards: Any, terminations: Any, truncations: Any
     ) -> bool:
-        """Store a step, if the fast path takes it and it flags `ending` agents. It takes the lock itself."""
-        if self.fast_path is None or self.backend.is_locked_here():
+        """Store a step, if the fast path takes it and it flags `ending` agents."""
+        writer = self._threads.writer
+        if writer is None or writer.fast_path is None or writer.is_in_use():
             return False
-        with self.lock:
-            flagged = stage_dicts.run(self.fast_path, lane, actions, observations, rewards, terminations, truncations)
+        with writer.in_use:
+            flagged = stage_dicts.run(writer.fast_path, lane, actions, observations, rewards, terminations, truncations)
             if flagged == ending:
-                self.commit()
+                self.commit(writer)
         return flagged == ending
 
-    def stage_plain_arrays(
-        self, actions: Any, observations: Any, rewards: Any, terminations: Any, truncations: Any
-    ) -> bool:
-        """Fill all pending writes from the arrays of a step of all lanes, if the fast path takes them."""
-        if self.fast_path is None:
+    # Keeping lanes for longer than a commit
+
+    @property
+    def may_write(self) -> bool:
+        """Whether this process may change the store, and take its locks."""
+        self.backend.join_writers()
+        return not self.backend.refusal
+
+    @contextlib.contextmanager
+    def keeping(self, lanes: np.ndarray) -> Iterator[None]:
+        """No other thread or process changes these lanes during the block."""
+        if not self.may_write:
+            raise refusal(str(self.backend.refusal))
+        token = own_token()
+        wanted = lanes[self.lanes["owner"][lanes] != token | KEPT]
+        try:
+            while (busy := try_to_keep.run(self.arrays, wanted, token)) != ALL_TAKEN:
+                self.wait_for(busy)
+            yield
+        finally:
+            stop_keeping.run(self.arrays, wanted, token)
+
+    def kept_here(self) -> np.ndarray:
+        """For each lane, whether this thread is `keeping` it."""
+        return self.lanes["owner"][: self.schema.lanes] == own_token() | KEPT
+
+    def keeping_lock(self, lock: int) -> contextlib.AbstractContextManager[None]:
+        """`keeping`, for one of the further locks."""
+        return self.keeping(np.array([self.schema.lanes + lock]))
+
+    def wait_for(self, lane: int) -> None:
+        """Let a little time pass, for a lane that is another's."""
+        if not self.free_if_abandoned(lane):
+            time.sleep(_PAUSE_SECONDS)
+
+    def free_if_abandoned(self, lane: int) -> bool:
+        """If the lane's owner is dead, finish what it was doing, and free its lanes. Returns whether that was so."""
+        owner = int(self.lanes["owner"][lane])
+        if not (owner and self.backend.is_shared and is_dead(owner) and self.may_write):
             return False
-        return stage_arrays.run(self.fast_path, actions, observations, rewards, terminations, truncations)
-
-    def _put_pending_values(self, writes: int) -> None:
-        pending = self.pending.arrays
-        heads = self.cursors["head"]
-        for table in self.schema.tables:
-            if not table.compressed:
-                continue
-            values, keys = self.pending.values_and_keys(table)
-            for write, member in np.argwhere(pending.given[:writes, table.agents]).tolist():
-                lane = int(pending.lane[write])
-                count = int(heads[lane, table.agents[member]]) - int(pending.operation[write] == AMEND)
-                keys[write, member] = self.put_value(table, member, lane, count, values[write, member])
-
-    def put_value(self, table: Table, member: int, lane: int, count: int, value: np.ndarray) -> int:
-        """Hand the value of a row to a compressed table's storage, and return its key."""
-        # A ring has one key more than rows, so that a value can be put before its row is committed.
-        keys_per_ring = self.schema.ring_size + 1
-        key = _NO_VALUE + 1 + (member * self.schema.lanes + lane) * keys_per_ring + count % keys_per_ring
-        self.storages[table.name].put(key, value)
-        return key
-
-    # Reading
-
-    def headers(self, rows: Rows) -> np.ndarray:
-        """Copies of held rows' headers."""
-        return self._take(0, rows, HEADER)
-
-    def read_column(self, column: Column, rows: Rows) -> np.ndarray:
-        """Copies of one leaf of held rows, whose agents must all have this column."""
-        table = column.table
-        if table.compressed:
-            return self.values_of_keys(table, self._take(column.number, rows, table.stored_dtype))
-        return self._take(column.number, rows, column.leaf.row_dtype)
-
-    def read(self, kind: str, agent: int, rows: Rows) -> Tree:
-        """Copies of one kind of field of held rows, whose agents are laid out like `agent`. None if it has none."""
-        spec = self.schema.specs[kind][agent]
-        return spec and spec.build(self.read_column(column, rows) for column in self.schema.columns_of(agent, kind))
-
-    def _take(self, column_number: int, rows: Rows, dtype: np.dtype) -> np.ndarray:
-        out = np.empty(len(rows), dtype)
-        take_column.run(self.arrays, column_number, rows, out.reshape(-1).view(np.uint8))
-        return out
-
-    def values_of_keys(self, table: Table, keys: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
-        """What these keys of a compressed table stand for: `[*keys.shape, *shape]`."""
-        out = np.empty(keys.shape, table.dtype) if out is None else out
-        if keys.size:
-            self.storages[table.name].take(keys.reshape(-1), out.reshape(keys.size, *table.dtype.shape))
-        return out
-
-    def filled(self, table: Table) -> Iterator[tuple[int, int, np.ndarray]]:
-        """For each ring of a table: its member, its lane, and a view of its filled rows in the order of memory."""
-        array = self.tables[table.name]
-        starts = self.cursors["start"].T.tolist()
-        sizes = self.rows_held.T.tolist()
-        for member, agent in enumerate(table.agents):
-            for lane, (start, size) in enumerate(zip(starts[agent], sizes[agent], strict=True)):
-                yield member, lane, array[member][start : start + size]
+        if lane >= self.schema.lanes:
+            replace_owner.run(self.arrays, lane, owner, 0)
+            return True
+        with self.keeping_lock(REPAIRING):
+            self._notice_start()
+            repair(self, owner)
+        return True
 
 
-def _new_storage(kind: type[ColumnStorage], table: Table) -> ColumnStorage:
-    storage = kind(table.dtype.shape, table.dtype.base)
-    storage.put(_NO_VALUE, np.zeros(table.dtype.shape, table.dtype.base))
-    return storage
+_ALL_RINGS: weakref.WeakValueDictionary[int, Rings] = weakref.WeakValueDictionary()
 
 
-def _column_addresses(schema: Schema, tables: Mapping[str, Any], pending: PendingWrites) -> np.ndarray:
-    """`RingArrays.columns`. `tables[name][member]` are that member's rows."""
+def _after_fork() -> None:
+    for rings in list(_ALL_RINGS.values()):
+        rings.forked()
 
-    def address(table: Table, agent: int, field: str) -> int:
-        return tables[table.name][table.member(agent)].ctypes.data + table.offset(field)
 
-    entries = np.zeros((len(schema.agents), 1 + max(map(len, schema.columns))), COLUMN)
-    for agent, columns in enumerate(schema.columns):
-        record = schema.records[agent]
-        entries[agent, 0] = (address(record, agent, "header"), record.dtype.itemsize, HEADER.itemsize, 0, 0)
-        for column in columns:
-            stride = column.table.stored_dtype.itemsize
-            nbytes = stride if column.table.compressed else column.leaf.nbytes
-            start = address(column.table, agent, column.name)
-            entries[agent, column.number] = (start, stride, nbytes, column.role, pending.stored_offset(agent, column))
-    return entries
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

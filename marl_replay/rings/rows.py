@@ -14,7 +14,19 @@ from typing import Annotated, TypeAlias
 
 import numpy as np
 
-from marl_replay.kernels import ArrayOf, Bound, Bytes, Record, address_of, copy, helper, kernel, record_reader
+from marl_replay.kernels import (
+    ArrayOf,
+    Bound,
+    Bytes,
+    Integers,
+    Record,
+    address_of,
+    copy,
+    helper,
+    kernel,
+    record_reader,
+    unsigned,
+)
 from marl_replay.schema import HEADER
 
 CURSOR = np.dtype(
@@ -47,31 +59,39 @@ COLUMN = np.dtype(
     align=True,
 )
 
-SETTINGS = np.dtype(
+LANE = np.dtype(
     [
-        ("ring_size", np.int64),
-        ("turn_based", np.int64),
-        ("durable", np.int64),
-        ("pending_nbytes", np.int64),
-        ("version", np.int64),  # It counts the commits.
-        ("writing", np.int64),  # The number of pending writes that a durable store is applying just now.
+        ("owner", np.int64),  # The token of the thread that may change the lane, or 0.
+        ("sequence", np.int64),  # It is odd while a change is under way. The next four describe that change.
+        ("blocks", np.int64),  # It rewrites published rows, so readers wait for its end.
+        ("writes", np.int64),  # The number of lanes that its call writes, or 0 if it is a `rewrite`.
+        ("slot", np.int64),  # Where in the stage its pending write is.
+        ("rewritten", np.int64),  # One more than the index of the row that it is rewriting, or 0.
+        ("amends", np.int64),  # It counts the changes to the two newest rows of a ring.
+        ("rewrites", np.int64),  # It counts the changes to any other published row.
     ],
     align=True,
 )
+"""One cache line. docs/protocol.md says how writers and readers use it."""
 
 ROW = np.dtype([("agent", np.int64), ("lane", np.int64), ("count", np.int64)], align=True)
 Rows: TypeAlias = Annotated[np.ndarray, ArrayOf(ROW, strided=True)]
 Cursors: TypeAlias = Annotated[np.ndarray, ArrayOf(CURSOR, 2)]
+LaneStates: TypeAlias = Annotated[np.ndarray, ArrayOf(LANE)]
+ByRing: TypeAlias = Annotated[np.ndarray, ArrayOf(np.int64, 2)]
 
 
 class RingArrays(Bound):
     cursors: Cursors  # [lanes, agents]
-    journal: Cursors  # Of a durable store: the cursors from before the newest write.
     columns: Annotated[np.ndarray, ArrayOf(COLUMN, 2)]  # [agents, columns]. Column 0 is the header.
-    settings: Annotated[np.ndarray, ArrayOf(SETTINGS)]  # [1]
-    # [lanes, agents]: how many rows just before `tail` are known to have been no steps. It is not saved.
-    gone_without_step: Annotated[np.ndarray, ArrayOf(np.int64, 2)]
     ring_size: int
+    turn_based: bool
+    is_shared: bool
+    lanes: LaneStates  # After the lanes' own come the store's further locks.
+    journal: Cursors  # Of a shared store: each lane's cursors from before its newest write.
+    stage: Annotated[np.ndarray, ArrayOf(np.uint8, 2)]  # Of a shared store: [lanes, the bytes of a pending write].
+    after_lost_step: ByRing  # [lanes, agents or more]: no overwritten row from this count on was a step.
+    commits: Integers  # [1]: it counts the changes that this process has made.
 
 
 header_at = record_reader(HEADER, writes=False)
@@ -88,9 +108,10 @@ def rows_between(agent: int, lane: int, start: int, stop: int) -> Rows:
 
 @helper
 def position_of(cursor: Record, ring_size: int, count: int) -> int:
-    """The position of a held row among all rows of its agent."""
+    """The position of a held row among all rows of its agent. For any other count, it is some row of the ring."""
     place = count - cursor.origin
-    return cursor.start + (place - ring_size if place >= ring_size else place)
+    place = place - ring_size if place >= ring_size else place
+    return cursor.start + (place if unsigned(place) < unsigned(ring_size) else 0)
 
 
 @helper
@@ -103,6 +124,12 @@ def header_address(rings: RingArrays, lane: int, agent: int, count: int) -> int:
 def header_of(rings: RingArrays, lane: int, agent: int, count: int) -> Record:
     """The header of a held row."""
     return header_at(header_address(rings, lane, agent, count))
+
+
+@helper
+def present_tail(rings: RingArrays, lane: int, agent: int) -> int:
+    """Of a ring that may be being written. In a parallel lane, a write raises the first agent's before any other."""
+    return rings.cursors[lane, agent if rings.turn_based else 0].tail
 
 
 @kernel

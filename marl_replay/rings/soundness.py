@@ -15,8 +15,8 @@ from marl_replay.kernels import (
     record_reader,
     unsigned,
 )
-from marl_replay.rings.rings import Rings
 from marl_replay.rings.rows import RingArrays, header_address, position_of
+from marl_replay.rings.view import RingView
 from marl_replay.schema import ACTED_BEFORE, EPISODE_NUMBER, HEADER, MAX_AGE, OBSERVED
 
 # A header with its bools as the bytes that they are.
@@ -42,7 +42,7 @@ class Damage(NamedTuple):
     agent: int
 
 
-def find_damage(rings: Rings) -> Damage | None:
+def find_damage(rings: RingView) -> Damage | None:
     """The first ring whose rows contradict each other or their cursor. The cursors must be possible ones."""
     marks = np.empty(int(rings.rows_held.max()), np.uint8)
     ring = _first_damaged_ring.run(rings.arrays, marks)
@@ -99,7 +99,7 @@ def _check_ring(rings: RingArrays, lane: int, agent: int, marks: Bytes) -> int:
     cursor = rings.cursors[lane, agent]
     headers = rings.columns[agent, 0]
     held = cursor.head - cursor.tail
-    has_unwritten_rows = rings.settings[0].durable and held < rings.ring_size
+    has_unwritten_rows = rings.is_shared and held < rings.ring_size
     if has_unwritten_rows and _raw_header_at(headers.address + (cursor.start + held) * headers.stride).status:
         return -1
     if not held:
@@ -177,7 +177,7 @@ def _first_damaged_ring(rings: RingArrays, marks: Bytes) -> int:
             if own < 0 or not _has_sound_episodes(rings, lane, agent):
                 return lane * agents + agent
             steps += own
-        if not rings.settings[0].turn_based:
+        if not rings.turn_based:
             steps = 0
             for mark in marks[: first.head - first.tail]:
                 steps += mark & _SOME_STEP

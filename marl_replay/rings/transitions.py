@@ -4,11 +4,13 @@ A transition *goes on* from its lane if the same agents are alive there, and see
 it is one `ADD`. Otherwise a `BEGIN` comes first, which truncates what was open.
 """
 
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
 
 from marl_replay.kernels import (
+    NO,
+    YES,
     ArrayOf,
     Bound,
     Integers,
@@ -23,14 +25,12 @@ from marl_replay.kernels import (
     signed,
 )
 from marl_replay.rings.commit import commit, explain, find_fault
-from marl_replay.rings.pending import ADD, BEGIN, PendingArrays
+from marl_replay.rings.owners import ALL_TAKEN, KEPT, give_back, take
+from marl_replay.rings.pending import ADD, BEGIN, PendingArrays, PendingWrites
 from marl_replay.rings.rings import Rings
 from marl_replay.rings.rows import CURSOR, RingArrays, position_of, rows_between
+from marl_replay.rings.writer import Writer
 from marl_replay.schema import SHARED, WITH_OBSERVATION, WITH_STEP
-
-# A helper would be compiled once more for each plain constant that it is called with.
-_YES: Any = np.True_
-_NO: Any = np.False_
 
 PLACE = np.dtype(
     [
@@ -63,43 +63,50 @@ class Transitions(Bound):
     agents: Annotated[np.ndarray, ArrayOf(AGENT_PLACES)]
     columns: Annotated[np.ndarray, ArrayOf(COLUMN_PLACES, 2)]  # Shaped like `RingArrays.columns`.
     cursors: Annotated[np.ndarray, ArrayOf(CURSOR)]  # Room for a lane's, to check a step before its lane is ready.
+    lanes: Integers  # All of the store's, in order.
 
 
-def write_transitions(rings: Rings, given: Transitions, arrays: list[np.ndarray], count: int, first_lane: int) -> None:
-    """Store all transitions, or raise and store none. Hold `lock_for_writing()`.
+def write_transitions(
+    rings: Rings, writer: Writer, given: Transitions, arrays: list[np.ndarray], count: int, first_lane: int
+) -> None:
+    """Store all transitions, or raise and store none.
 
     They are cut into one run for each lane, from `first_lane` on. The first runs take the remainder.
     """
-    by_kernel = not (rings.storages or rings.sends_writes or rings.backend.refusal)
-    fault = _write.run(rings.arrays, rings.pending.arrays, given, arrays, count, first_lane, by_kernel)
+    by_kernel = not (rings.storages.by_table or rings.sends_writes or rings.backend.refusal)
+    while (fault := _write.run(rings.arrays, writer.pending.arrays, given, arrays, count, first_lane, by_kernel)) < 0:
+        rings.wait_for(~fault)
     if fault:
-        raise explain(rings.pending, fault)
+        raise explain(writer.pending, fault)
     if by_kernel:
         return
-    for run, numbers in enumerate(np.array_split(np.arange(count), rings.schema.lanes)):
-        for number in numbers.tolist():
-            _write_through_python(rings, given, arrays, number, (first_lane + run) % rings.schema.lanes)
+    with rings.keeping(given.lanes):
+        for run, numbers in enumerate(np.array_split(np.arange(count), rings.schema.lanes)):
+            for number in numbers.tolist():
+                _write_through_python(rings, writer, given, arrays, number, (first_lane + run) % rings.schema.lanes)
 
 
-def _write_through_python(rings: Rings, given: Transitions, arrays: list[np.ndarray], number: int, lane: int) -> None:
-    pending = rings.pending.arrays
+def _write_through_python(
+    rings: Rings, writer: Writer, given: Transitions, arrays: list[np.ndarray], number: int, lane: int
+) -> None:
+    pending = writer.pending.arrays
     goes_on = _stage_one.run(rings.arrays, pending, given, arrays, number, lane, BEGIN)
     if not pending.given[0].any():
         return
-    if not (goes_on and _holds_pending_values(rings, lane)):
-        rings.commit()
+    if not (goes_on and _holds_pending_values(rings, writer.pending, lane)):
+        rings.commit(writer)
     _stage_one.run(rings.arrays, pending, given, arrays, number, lane, ADD)
-    rings.commit()
+    rings.commit(writer)
 
 
-def _holds_pending_values(rings: Rings, lane: int) -> bool:
+def _holds_pending_values(rings: Rings, pending: PendingWrites, lane: int) -> bool:
     """Whether the compressed values of the first pending write are those of the lane's newest rows."""
-    for agent in np.flatnonzero(rings.pending.arrays.given[0]).tolist():
+    for agent in np.flatnonzero(pending.arrays.given[0]).tolist():
         head = int(rings.cursors["head"][lane, agent])
         for column in rings.schema.columns[agent]:
             if column.table.compressed:
                 held = rings.read_column(column, rows_between(agent, lane, head - 1, head))
-                if held.tobytes() != rings.pending.values(column)[0, column.table.member(agent)].tobytes():
+                if held.tobytes() != pending.values(column)[0, column.table.member(agent)].tobytes():
                     return False
     return True
 
@@ -186,16 +193,21 @@ def _write(
     first_lane: int,
     commits: bool,
 ) -> int:
-    """Returns the first fault that a commit would find, or 0. `arrays` own the addresses."""
+    """Returns what the first refusing commit would, or 0. `arrays` own the addresses."""
     for number in range(count):
         if _has_step(given, number):
-            _stage(pending, given, number, signed(0), signed(ADD), _NO)
-            fault = find_fault(given.cursors, pending, signed(0), _NO)
+            _stage(pending, given, number, signed(0), signed(ADD), NO)
+            fault = find_fault(given.cursors, pending, signed(0), NO)
             if fault:
                 return fault
+    if not commits:
+        return 0
+    busy = take(rings, given.lanes, pending.token | KEPT)
+    if busy != ALL_TAKEN:
+        return ~busy
     lanes = len(rings.cursors)
     stop = 0
-    for run in range(lanes if commits else 0):
+    for run in range(lanes):
         lane = (first_lane + run) % lanes
         start = stop
         stop += count // lanes + (run < count % lanes)
@@ -205,8 +217,9 @@ def _write(
             goes_on = _goes_on(rings, given, number, lane)
             for operation in (BEGIN, ADD):  # As a loop, the commit is compiled into this kernel only once.
                 if operation == ADD or not goes_on:
-                    _stage(pending, given, number, lane, signed(operation), _YES)
+                    _stage(pending, given, number, lane, signed(operation), YES)
                     _commit(rings, pending, signed(1))
+    give_back(rings, given.lanes, pending.token | KEPT)
     return 0
 
 
@@ -221,5 +234,5 @@ def _stage_one(
     operation: int,
 ) -> bool:
     """Returns whether the transition goes on from its lane."""
-    _stage(pending, given, number, lane, operation, _YES)
+    _stage(pending, given, number, lane, operation, YES)
     return _goes_on(rings, given, number, lane)

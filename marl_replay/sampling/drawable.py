@@ -20,8 +20,8 @@ from marl_replay.common import names_in_words
 from marl_replay.errors import NotEnoughData
 from marl_replay.kernels import ArrayOf, kernel, load_u8, prefetch, store_u8
 from marl_replay.rings import (
+    Reader,
     RingArrays,
-    Rings,
     count_of,
     encode_index,
     header_address,
@@ -46,14 +46,16 @@ from marl_replay.sampling.spans import (
 from marl_replay.schema import MAX_AGE
 
 _NO_ROOM = -1
+_UNFINISHED = -2
+_ROWS_AT_ONCE = 1 << 16  # Between so many, other threads get their turn.
 _SPANS_AT_FIRST = 4
-_COMMITS_BETWEEN_LOOKS = 1024
+_VERSIONS_BETWEEN_LOOKS = 64
 
 
 class DrawableSteps:
     """The drawable steps of some teams, which are split evenly into pools. An agent alone is a team of one.
 
-    It describes the store as of the last `refresh`. Hold the store's lock from there until the picks are gathered.
+    It describes its reader's cursors as of the last `catch_up`. Hold the reader's lock.
 
     Args:
         lookback: for each member of each team, how many rows before a step its fields reach.
@@ -64,7 +66,7 @@ class DrawableSteps:
 
     def __init__(
         self,
-        rings: Rings,
+        reader: Reader,
         teams: Sequence[Sequence[int]],
         pools: int,
         lookback: ArrayLike,
@@ -72,9 +74,9 @@ class DrawableSteps:
         n_step: int,
         stride: int = 1,
     ) -> None:
-        self.rings = rings
+        self.reader = reader
         self.pools = pools
-        schema = rings.schema
+        schema = reader.schema
         members = np.array(teams, np.int64)
         total = len(teams) * schema.lanes
         by_ring = np.zeros(total, RING_STEPS)
@@ -107,21 +109,28 @@ class DrawableSteps:
         """The number of drawable steps in the poorest pool."""
         self.version = -1
 
-    def twin(self, stride: int | None = None) -> "DrawableSteps":
-        """Another, which is refreshed apart from this one. It has the same steps, or those of another stride."""
+    def twin(self, stride: int | None = None, reader: Reader | None = None) -> "DrawableSteps":
+        """Another, which catches up apart from this one. It may have another stride, or another reader."""
         own = self.arrays
         teams = own.teams.tolist()
-        return DrawableSteps(self.rings, teams, self.pools, own.lookback, own.joint, own.n_step, stride or own.stride)
+        reader = reader or self.reader
+        return DrawableSteps(reader, teams, self.pools, own.lookback, own.joint, own.n_step, stride or own.stride)
 
     def refresh(self) -> None:
-        """Catch up with the store."""
-        version = self.rings.version[0]
+        """Look at the store as it is now."""
+        self.reader.refresh()
+        self.catch_up()
+
+    def catch_up(self) -> None:
+        """With the reader."""
+        version = self.reader.version[0]
         if version == self.version:
             return
         if self._in_small_pages and version >= self._next_look_at_pages:
             self._look_at_pages()
-        while (least := _catch_up.run(self.rings.arrays, self.arrays)) == _NO_ROOM:
-            self._double_spans()
+        while (least := _catch_up.run(self.reader.arrays, self.arrays)) < 0:
+            if least == _NO_ROOM:
+                self._double_spans()
         self.least = least
         self.version = version
 
@@ -142,26 +151,26 @@ class DrawableSteps:
 
     def _look_at_pages(self) -> None:
         """Once the rings are well filled, huge pages waste little."""
-        self._next_look_at_pages = self.rings.version[0] + _COMMITS_BETWEEN_LOOKS
+        self._next_look_at_pages = self.reader.version[0] + _VERSIONS_BETWEEN_LOOKS
         by_ring = self.arrays.by_ring
-        cursors = self.rings.cursors[by_ring["lane"], by_ring["agent"]]
-        if (cursors["head"] - cursors["tail"]).mean() >= self.rings.schema.ring_size / 8:
+        cursors = self.reader.cursors[by_ring["lane"], by_ring["agent"]]
+        if (cursors["head"] - cursors["tail"]).mean() >= self.reader.schema.ring_size / 8:
             for reference in self._in_small_pages:
                 if (array := reference()) is not None:
                     use_huge_pages(array)
             self._in_small_pages = []
 
     def require_steps(self) -> None:
-        """Refresh, and raise `NotEnoughData` if a pool is empty."""
-        if self.version != self.rings.version[0]:
-            self.refresh()
+        """Catch up, and raise `NotEnoughData` if a pool is empty."""
+        if self.version != self.reader.version[0]:
+            self.catch_up()
         if not self.least:
             self.require(self.totals("steps_up_to"), "step that can be drawn")
 
     def require(self, totals: np.ndarray, what: str) -> None:
         if not totals.all():
             empty = self.arrays.teams.reshape(self.pools, -1)[totals == 0].ravel()
-            agents = names_in_words(self.rings.schema.agents[agent] for agent in empty)
+            agents = names_in_words(self.reader.schema.agents[agent] for agent in empty)
             raise NotEnoughData(f"The store has no {what} for {agents} yet.")
 
     def totals(self, name: str) -> np.ndarray:
@@ -188,7 +197,7 @@ class DrawableSteps:
         return picks[None]
 
     def index_of(self, picks: np.ndarray) -> np.ndarray:
-        schema = self.rings.schema
+        schema = self.reader.schema
         return encode_index(picks["agent"], picks["lane"], picks["count"], len(schema.agents), schema.lanes)
 
     def look_up(self, index: np.ndarray, first_pool: int = 0) -> tuple[Picks, bool]:
@@ -197,7 +206,7 @@ class DrawableSteps:
         Row `r` is looked for in the pool `first_pool + r`. What is no drawable step there gets the count -1.
         """
         picks = np.empty(index.shape, PICK)
-        return picks, _look_up.run(self.arrays, index, first_pool, picks)
+        return picks, _look_up.run_for(index.size)(self.arrays, index, first_pool, picks)
 
     def pool_of(self, index: np.ndarray) -> np.ndarray:
         """The pool that each index would belong to, drawable or not. It is -1 where there is none."""
@@ -239,9 +248,13 @@ def _look_up(
 
 @kernel
 def _catch_up(rings: RingArrays, drawable: DrawableArrays) -> int:
-    """Returns the steps of the poorest pool. After `_NO_ROOM` for another span, it can be run again."""
+    """Returns the steps of the poorest pool. After `_NO_ROOM` for another span, or `_UNFINISHED`, run it again.
+
+    A row that is being overwritten may be entered wrongly. It is older than all others, and goes at the next call.
+    """
     teams = drawable.teams
     least = 1 << 62
+    rows_left = _ROWS_AT_ONCE
     for ring in range(len(drawable.by_ring)):
         own = drawable.by_ring[ring]
         team = ring // drawable.lanes
@@ -251,7 +264,7 @@ def _catch_up(rings: RingArrays, drawable: DrawableArrays) -> int:
         oldest = max(cursor.tail, cursor.floor)
 
         # Pass the steps whose past has been overwritten.
-        low = oldest
+        low = max(oldest, own.low)
         for member in range(teams.shape[1]):
             agent = teams[team, member]
             count = oldest
@@ -262,6 +275,7 @@ def _catch_up(rings: RingArrays, drawable: DrawableArrays) -> int:
                 count += 1
             low = max(low, count)
         own.low = low
+        high = max(high, low)
 
         # Drop the spans that are gone, and shorten the oldest that is left.
         while own.first_span < own.end_span and span_of(drawable, ring, own.first_span).stop <= low:
@@ -273,6 +287,10 @@ def _catch_up(rings: RingArrays, drawable: DrawableArrays) -> int:
 
         # Enter the new rows.
         for count in range(max(own.high, low), high):
+            rows_left -= teams.shape[1]
+            if rows_left < 0 and count > own.high:
+                own.high = count
+                return _UNFINISHED
             prefetch(header_address(rings, lane, own.agent, count + 16))
             acted = False
             for member in range(teams.shape[1]):

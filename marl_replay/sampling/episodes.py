@@ -11,11 +11,10 @@ from marl_replay.sampling.spans import DrawableArrays, find_span, find_total, op
 
 
 def count_episodes(drawable: DrawableSteps) -> np.ndarray:
-    """How many each pool has."""
-    with drawable.rings.lock:
-        drawable.refresh()
-        _count.run(drawable.rings.arrays, drawable.arrays)
-        return drawable.totals("episodes_up_to").copy()
+    """How many each pool has. As with the other functions here, that is by the cursors that the reader has noted."""
+    drawable.catch_up()
+    _count.run(drawable.reader.arrays, drawable.arrays)
+    return drawable.totals("episodes_up_to").copy()
 
 
 def require_episodes(drawable: DrawableSteps) -> None:
@@ -31,8 +30,7 @@ def list_episodes(drawable: DrawableSteps) -> list[np.ndarray]:
 
 
 def draw_episodes(drawable: DrawableSteps, random: RandomStream, batch_size: int) -> Picks:
-    """Their first steps, all equally likely."""
-    require_episodes(drawable)
+    """Their first steps, all equally likely. Call `require_episodes` first."""
     picks = np.empty((drawable.pools, batch_size), PICK)
     _draw.run(drawable.arrays, random.state, picks)
     return picks
@@ -80,7 +78,7 @@ def _list(drawable: DrawableArrays, index: Integers) -> None:
         episode = own.end_episode - (own.episodes_up_to - before)
         for number in range(own.first_span, own.end_span):
             span = span_of(drawable, ring, number)
-            if span.episode == episode and episode < own.end_episode:
+            if span.episode == episode and episode < own.end_episode and listed < len(index):
                 index[listed] = encode_index(own.agent, own.lane, span.start, drawable.agents, drawable.lanes)
                 listed += 1
                 episode += 1

@@ -1,4 +1,7 @@
-"""From picks to a batch: expand them into windows, relabel their goals, and gather. The store's lock must be held."""
+"""From picks to a batch: expand them into windows, relabel their goals, and gather.
+
+Call a `Fetcher` within an attempt of its reader. It raises `Overwritten` if a writer has spoiled the batch.
+"""
 
 import dataclasses
 import math
@@ -34,7 +37,7 @@ class Fetcher:
     def __init__(
         self, drawable: DrawableSteps, random: RandomStream, layout: BatchLayout, options: Options, is_listed: bool
     ) -> None:
-        self._rings = drawable.rings
+        self._reader = drawable.reader
         self._drawable = drawable
         self._layout = layout
         self._options = options
@@ -44,27 +47,35 @@ class Fetcher:
         self._relabeller = hindsight and Relabeller(drawable, random, hindsight, options["gamma"])
         self._stops_teams = layout.joint and layout.n_step > 1
         self._copies_only = not (self._stops_teams or hindsight or is_listed or options["return_to_go"])
+        self.lookback = int(drawable.arrays.lookback.max())
+        self._n_step = drawable.arrays.n_step
         self.drawn = 0
         """The steps of all pools that were drawn or rolled out so far, without padding and burn-in."""
         self.few_cells = _FEW_PICKS // drawable.pools
-        self._schema = self._rings.schema
-        self._outputs: dict[Request, BatchOutputs] = {}
+        self._schema = self._reader.schema
+        self._outputs: dict[tuple[Request, bool], BatchOutputs] = {}
         self._plans: dict[tuple[object, ...], GatherPlan] = {}
         self._plan((1,), _STEPS)  # Agents that cannot be pooled are refused now.
 
     def check_size(self, *shape: int) -> None:
-        """Raise a `MemoryError` for a batch of `B` or `B, time` that is too large. It takes the store's lock.
+        """Raise a `MemoryError` for a batch of `B` or `B, time` that is too large. It takes the reader's lock.
 
         A plan does that too, but only after the picks are made. Those of `few_cells` take little memory.
         """
-        with self._rings.lock:
+        with self._reader.lock:
             self._plan(shape, _STEPS._replace(has_time=len(shape) == 2))
+
+    def nbytes_of(self, batch_size: int) -> int:
+        """Of a batch of so many steps. It takes the reader's lock."""
+        with self._reader.lock:
+            return self._plan((batch_size,), _STEPS).nbytes
 
     def steps(self, picks: Picks, weights: np.ndarray | None, is_draw: bool = True) -> Batch:
         if self._copies_only and weights is None:
             plan = self._plan(picks.shape[1:], _STEPS)
             block = plan.new_block()
             plan.fill(block, picks, picks, _NO_GOALS)
+            self._reader.check(picks, self.lookback, self._n_step)
             batch = Batch(plan.values(block))
         else:
             batch = self._gather(picks, picks, picks.shape[1:], weights, is_draw)
@@ -88,6 +99,7 @@ class Fetcher:
         """Padded to `length`, or to the longest."""
         longest = windows.longest_rest.run(self._drawable.arrays, firsts)
         if length is not None and longest > length:
+            self._reader.check(firsts)
             raise ValueError(
                 f"An episode of {names_in_words(self._layout.agents)} has {longest} steps, but length is {length}. "
                 "Raise length, or draw parts of episodes with sample_sequences."
@@ -103,23 +115,29 @@ class Fetcher:
         return batch
 
     def latest(self, lane: int | None) -> Batch:
+        """It makes its own attempt."""
+        return self._reader.attempt(lambda: self._latest(lane))
+
+    def _latest(self, lane: int | None) -> Batch:
         lanes = self._schema.lanes if lane is None else 1
         picks = windows.newest_rows(self._drawable, lane or 0, lanes)
         plan = self._plan((lanes,) if lane is None else (), _LATEST)
         block = plan.new_block()
         plan.fill(block, picks, picks, _NO_GOALS)
+        self._reader.check(picks, self.lookback)
         return Batch(plan.values(block))
 
     def field_names(self) -> set[str]:
-        """Of a batch without weights or new goals. It takes the store's lock."""
-        with self._rings.lock:
+        """Of a batch without weights or new goals. It takes the reader's lock."""
+        with self._reader.lock:
+            self._reader.refresh()
             return set(self._plan((1,), _STEPS).outputs.fields)
 
     def plan_for_mix(self, shape: tuple[int, ...], weighted: bool, source: int, sources: int) -> GatherPlan | None:
-        """For `fill_share`, or None if this sampler can only fill whole batches. It takes the store's lock."""
-        if self._relabeller or self._rings.storages:
+        """For `fill_share`, or None if this sampler can only fill whole batches. It takes the reader's lock."""
+        if self._relabeller or self._reader.storages.by_table:
             return None
-        with self._rings.lock:
+        with self._reader.lock:
             return self._plan(
                 shape, Request(has_time=len(shape) == 2, weighted=weighted, source=source, sources=sources)
             )
@@ -128,16 +146,19 @@ class Fetcher:
         self, plan: GatherPlan, block: Block, first_draw: int, burn_in: int, picks: Picks, weights: np.ndarray | None
     ) -> None:
         """Put some draws into a batch that other samplers fill too."""
+        if self._reader.is_detached:  # The rows are elsewhere, but the block is laid out alike.
+            plan = self._plan(plan.shape, plan.outputs.request)
         cells = picks if len(plan.shape) == 1 else windows.sequence_cells(self._drawable, picks, burn_in, plan.time)
         self._stop_teams(cells)
         plan.fill(block, picks, cells, _NO_GOALS, first_draw)
         if not _NOT_GATHERED.isdisjoint(plan.outputs.fields):
             self._finish(plan, plan.plain_fields(block), first_draw, picks, cells, weights)
+        self._reader.check(cells, self.lookback, self._n_step)
         self.drawn += picks.size if cells is picks else windows.count_steps.run(cells, burn_in, plan.time)
 
     def _stop_teams(self, cells: Picks) -> None:
         if self._stops_teams:
-            windows.stop_where_team_changes.run(self._rings.arrays, self._drawable.arrays, cells)
+            windows.stop_where_team_changes.run_for(cells.size)(self._reader.arrays, self._drawable.arrays, cells)
 
     def _gather(
         self,
@@ -163,7 +184,9 @@ class Fetcher:
             fields = plan.plain_fields(block)
             self._finish(plan, fields, 0, picks, cells, weights)
             if relabelling and self._relabeller:
+                self._relabeller.check(relabelling, cells)
                 self._relabeller.correct(relabelling, fields)
+        self._reader.check(cells, self.lookback, self._n_step)
         return Batch(plan.values(block))
 
     def _finish(
@@ -183,18 +206,19 @@ class Fetcher:
         if "agent_index" in fields:
             fields["agent_index"][draws] = ring_of(drawable, picks["agent"][0], 0) // drawable.lanes
         if "team_first" in fields:
-            windows.mark_episode_starts.run(self._rings.arrays, drawable, cells, fields["team_first"][draws].ravel())
+            team_first = fields["team_first"][draws].ravel()
+            windows.mark_episode_starts.run_for(cells.size)(self._reader.arrays, drawable, cells, team_first)
         if "return_to_go" in fields:
             by_agent = fields["return_to_go"].reshape(len(plan.outputs.positions), math.prod(plan.shape))
             gamma = self._options["gamma"]
-            sum_to_life_end.run(self._rings.arrays, drawable, cells, gamma, first_draw * plan.time, by_agent)
+            sum_to_life_end.run(self._reader.arrays, drawable, cells, gamma, first_draw * plan.time, by_agent)
 
     def _plan(self, shape: tuple[int, ...], request: Request) -> GatherPlan:
-        if self._schema is not self._rings.schema:  # The first begin has added masks.
+        if self._schema is not self._reader.schema:  # The first begin has added masks.
             self._outputs.clear()
             self._plans.clear()
-            self._schema = self._rings.schema
-        key = (shape, request)
+            self._schema = self._reader.schema
+        key = (shape, request, self._reader.is_detached)
         plan = self._plans.get(key)
         if plan is None:
             if len(self._plans) >= _MOST_PLANS:
@@ -203,7 +227,8 @@ class Fetcher:
         return plan
 
     def _outputs_for(self, request: Request) -> BatchOutputs:
-        if request not in self._outputs:
+        key = (request, self._reader.is_detached)
+        if key not in self._outputs:
             layout = self._layout if request.has_steps else self._layout.without_steps
             if request.is_rollout:
                 layout = dataclasses.replace(layout, is_rollout=True)
@@ -212,5 +237,5 @@ class Fetcher:
             if self._is_listed and not request.has_steps:  # All the listed agents act at once.
                 layout = layout.with_agent_axis(layout.members)
             with_agent_index = self._is_listed and request.has_steps
-            self._outputs[request] = BatchOutputs(self._rings, layout, self._options, request, with_agent_index)
-        return self._outputs[request]
+            self._outputs[key] = BatchOutputs(self._reader, layout, self._options, request, with_agent_index)
+        return self._outputs[key]

@@ -99,15 +99,18 @@ def ask(hindsight: Hindsight, name: str, steps: int, achieved: Tree, goal: Tree,
 
 
 @helper
-def _goals_of_life(rings: RingArrays, lives: DrawableArrays, lane: int, agent: int, count: int) -> tuple[int, int]:
+def _goals_of_life(
+    rings: RingArrays, lives: DrawableArrays, margin: int, lane: int, agent: int, count: int
+) -> tuple[int, int]:
     """The counts of the first and the last goal that the life at a row offers: its held `o[1]`, and `o[T]`."""
     header = header_of(rings, lane, agent, count)
-    if not header.is_step:
-        return count, count
     cursor = rings.cursors[lane, agent]
+    if not header.is_step or count >= cursor.head - 1:
+        return count, count
     ring = ring_of(lives, agent, lane)
     span = span_of(lives, ring, find_span(lives, ring, lives.spans.start, count))
-    return max(count - header.age + 1, cursor.tail, cursor.floor), span.stop
+    not_at_risk = min(cursor.head + margin - rings.ring_size, count)
+    return max(count - header.age + 1, cursor.tail, cursor.floor, not_at_risk), span.stop
 
 
 @kernel
@@ -116,6 +119,7 @@ def choose_goals(
     lives: DrawableArrays,
     rule: GoalRule,
     random: RandomState,
+    margin: int,
     picks: Picks,
     cells: Picks,
     relabeled: Annotated[np.ndarray, ArrayOf(bool, 2)],
@@ -137,7 +141,7 @@ def choose_goals(
             if relabeled[pool, i]:
                 for member in range(members):  # Find the life that ends last, of those that act at the start.
                     agent = rule.team[member] if joint else pick.agent
-                    low, high = _goals_of_life(rings, lives, pick.lane, agent, pick.count)
+                    low, high = _goals_of_life(rings, lives, margin, pick.lane, agent, pick.count)
                     if high > pick.count and (high > last or (high == last and low < first)):
                         first = low
                         last = high
@@ -159,9 +163,9 @@ def choose_goals(
                             limit = 0
                         if not header_of(rings, pick.lane, agent, count).status & OBSERVED:
                             continue
-                        first, last = _goals_of_life(rings, lives, pick.lane, agent, count)
+                        first, last = _goals_of_life(rings, lives, margin, pick.lane, agent, count)
                     goals[pool + member, cell] = min(max(goal, first), last)
-                    windows[pool + member, cell] = min(limit, last - count)
+                    windows[pool + member, cell] = max(min(limit, last - count), 0)
                     total += windows[pool + member, cell]
     return total
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import numpy as np
 
 from marl_replay.kernels import ArrayOf, Floats, kernel
-from marl_replay.rings import Rows
+from marl_replay.rings import ROW, Rows
 from marl_replay.sampling.drawable import DrawableSteps
 from marl_replay.sampling.goals import (
     RELABELLED_STEP,
@@ -43,7 +43,7 @@ class Relabelling:
 
 class Relabeller:
     def __init__(self, drawable: DrawableSteps, random: RandomStream, options: Hindsight, gamma: float) -> None:
-        self._rings = rings = drawable.rings
+        self._reader = reader = drawable.reader
         self._random = random
         self._options = options
         self._gamma = gamma
@@ -52,21 +52,22 @@ class Relabeller:
         self._lives = drawable
         if self._joint:  # A goal comes from one agent's life, but the sampler knows only the team's episodes.
             no_lookback = np.zeros_like(drawable.arrays.lookback)
-            self._lives = DrawableSteps(rings, agents[:, None].tolist(), 1, no_lookback, joint=False, n_step=1)
+            self._lives = DrawableSteps(reader, agents[:, None].tolist(), 1, no_lookback, joint=False, n_step=1)
         team = agents if self._joint else agents[:0]
         self._rule = GoalRule(team=team, strategy=options.strategy_number, ratio=options.ratio)
-        self._groups = [own for group in rings.schema.groups if len(own := np.intersect1d(group, agents))]
-        self._goal_columns = {int(group[0]): _goal_columns(rings.schema, group[0]) for group in self._groups}
+        self._groups = [own for group in reader.schema.groups if len(own := np.intersect1d(group, agents))]
+        self._goal_columns = {int(group[0]): _goal_columns(reader.schema, group[0]) for group in self._groups}
 
     def prepare(self, picks: Picks, cells: Picks) -> Relabelling:
         """Choose goals, get their rewards, and cut `cells` at the first success."""
-        self._lives.refresh()
+        self._lives.catch_up()
         relabeled = np.empty(picks.shape, bool)
         goals = np.empty((len(self._rule.team) or len(picks), cells.shape[1]), np.int64)
         windows = np.empty_like(goals)
-        arrays = (self._rings.arrays, self._lives.arrays, self._rule, self._random.state)
-        steps = np.empty(choose_goals.run(*arrays, picks, cells, relabeled, goals, windows), RELABELLED_STEP)
-        list_steps.run(self._rule, cells, cells.shape[1] // picks.shape[1], goals, windows, steps)
+        arrays = (self._reader.arrays, self._lives.arrays, self._rule, self._random.state, self._reader.margin)
+        total = choose_goals.run_for(goals.size)(*arrays, picks, cells, relabeled, goals, windows)
+        steps = np.empty(total, RELABELLED_STEP)
+        list_steps.run_for(total)(self._rule, cells, cells.shape[1] // picks.shape[1], goals, windows, steps)
         result = Relabelling(relabeled, goals, steps, np.empty(len(steps)))
         if self._options.terminated_fn is not None:
             result.success, result.old_success = np.zeros((2, len(steps)), bool)
@@ -90,7 +91,7 @@ class Relabeller:
         if result.success is None or result.old_success is None:
             return
         result.success[own] = self._ask("terminated_fn", agent, steps, _ACHIEVED, steps["goal"])
-        ended = self._rings.headers(steps["step"])["terminated"].copy()
+        ended = self._reader.headers(steps["step"])["terminated"].copy()
         if ended.any():
             ended[ended] = self._ask("terminated_fn", agent, steps[ended], _DESIRED, steps["step"][ended])
         result.old_success[own] = ended
@@ -98,17 +99,29 @@ class Relabeller:
     def _ask(self, name: str, agent: int, steps: RelabelledSteps, goal_key: str, goal_rows: Rows) -> np.ndarray:
         achieved = self._read_goal(agent, _ACHIEVED, steps["next"])
         goal = self._read_goal(agent, goal_key, goal_rows)
-        extras = self._rings.read("extras", agent, steps["step"]) or {}
+        extras = self._reader.read("extras", agent, steps["step"]) or {}
+        for rows in (steps["step"], steps["next"], goal_rows):
+            self._reader.check(rows)
         return ask(self._options, name, len(steps), achieved, goal, extras)
 
     def _read_goal(self, agent: int, key: str, rows: Rows) -> Tree:
         spec, columns = self._goal_columns[agent][key]
-        return spec.build([self._rings.read_column(column, rows) for column in columns])
+        return spec.build([self._reader.read_column(column, rows) for column in columns])
+
+    def check(self, result: Relabelling, cells: Picks) -> None:
+        """Raise `Overwritten` if the row of a new goal may have changed."""
+        if not self._reader.has_losses():
+            return
+        goals = np.empty(result.goals.shape, ROW)
+        goals["agent"] = self._rule.team[:, None] if self._joint else cells["agent"]
+        goals["lane"] = cells["lane"]
+        goals["count"] = result.goals
+        self._reader.check(goals)
 
     def correct(self, result: Relabelling, fields: Mapping[str, np.ndarray]) -> None:
         """Put the new rewards and flags into a gathered batch."""
         fields["relabeled"][...] = result.relabeled.reshape(fields["relabeled"].shape)
-        _sum_rewards.run(result.steps, result.rewards, self._gamma, fields["reward"].reshape(-1))
+        _sum_rewards.run_for(len(result.steps))(result.steps, result.rewards, self._gamma, fields["reward"].reshape(-1))
         if result.success is None or result.old_success is None:
             return
         windows = (fields["_next_age"] - fields["_age"]) * (fields["_age"] >= 0)

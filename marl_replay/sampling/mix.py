@@ -90,7 +90,7 @@ class Mix:
     def prefetch(self, batch_size: int, depth: int = 2) -> Prefetcher:
         """An endless iterator of `sample(batch_size)`, drawn up to `depth` ahead on a background thread."""
         draw = functools.partial(self.sample, whole_number("batch_size", batch_size, 1))
-        locks = [sampler.store.rings.backend.is_locked_here for sampler in self._samplers]
+        locks = [parts.drawable.reader.blocks_others for parts in self._parts]
         return Prefetcher(draw, depth, self._parts[0].options["device"], lambda: any(held() for held in locks))
 
     def _draw(self, batch_size: int, length: int | None, burn_in: int) -> Batch:

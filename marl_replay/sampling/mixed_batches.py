@@ -35,7 +35,7 @@ def check_alike(sources: Sequence[SamplerParts]) -> None:
         if not all(isinstance(parts.options["transform"], Normalize | None) for parts in pair):
             continue  # It may add or drop any field.
         odd = (first.fetcher.field_names() ^ other.fetcher.field_names()) - _MAY_DIFFER
-        if not all(parts.drawable.rings.started for parts in pair):  # The first begin may bring masks.
+        if not all(parts.drawable.reader.rings.started for parts in pair):  # The first begin may bring masks.
             odd -= _MASKS
         if odd:
             names = ", ".join(sorted(name.lstrip("_") for name in odd))
@@ -64,7 +64,7 @@ class SharedBlock:
             block = block or plan.new_block()
             parts = self._sources[source]
             fill = functools.partial(_fill, parts, plan, block, first_draw, burn_in)
-            parts.selection.draw(counts[source], fill)
+            parts.selection.draw(counts[source], fill, parts.fetcher.lookback + burn_in)
             first_draw += counts[source]
         return block and Batch(plan.values(block))
 

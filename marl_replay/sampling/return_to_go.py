@@ -20,7 +20,7 @@ def _sum(rings: RingArrays, lane: int, agent: int, count: int, gamma: float, kno
     total = 0.0
     discount = 1.0
     newest = rings.cursors[lane, agent].head - 1
-    while discount > _NEGLIGIBLE:
+    while discount > _NEGLIGIBLE and count < newest:
         if count == known_count:
             return total + discount * known
         prefetch(header_address(rings, lane, agent, min(count + _ROWS_AHEAD, newest)))

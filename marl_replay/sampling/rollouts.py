@@ -1,4 +1,4 @@
-"""Which steps a sampler has not yet given in a rollout. The store's lock must be held."""
+"""Which steps a sampler has not yet given in a rollout. Hold the reader's lock."""
 
 from typing import Any
 
@@ -22,26 +22,24 @@ class UnreadSteps:
 
     def __init__(self, drawable: DrawableSteps) -> None:
         self._drawable = drawable
+        drawable.reader.refresh()
         cursors = self._cursors()
         self.place = np.maximum(cursors["tail"], cursors["floor"])
         # The oldest steps may have lost their history. Only then is it worth listing all drawable steps this early.
         if cursors["tail"].any() and drawable.arrays.lookback.any():
-            drawable.refresh()
+            drawable.catch_up()
             self.place = drawable.arrays.by_ring["low"].copy()
 
     def _cursors(self) -> np.ndarray:
         by_ring = self._drawable.arrays.by_ring
-        return self._drawable.rings.cursors[by_ring["lane"], by_ring["agent"]]
+        return self._drawable.reader.cursors[by_ring["lane"], by_ring["agent"]]
 
     def _starts(self) -> np.ndarray:
         """`place`, moved over what `clear()` has dropped, and over the rows that are gone if none was a step."""
         cursors = self._cursors()
         starts = np.maximum(self.place, cursors["floor"])
-        by_member = self._drawable.rings.last_overwritten_step[
-            :, self._drawable.arrays.teams
-        ]  # [lanes, teams, members]
-        by_ring = by_member.max(-1).T.ravel()
-        has_lost_nothing = by_ring < starts
+        after_lost_step = self._drawable.reader.rings.after_lost_step[:, self._drawable.arrays.teams]
+        has_lost_nothing = after_lost_step.max(-1).T.ravel() <= starts  # The axes were lanes, teams and members.
         return np.where(has_lost_nothing, np.maximum(starts, cursors["tail"]), starts)
 
     def cells(self) -> tuple[Picks, np.ndarray]:
@@ -52,25 +50,25 @@ class UnreadSteps:
             ValueError: some cannot be drawn any more. Those then count as read.
         """
         drawable = self._drawable
-        drawable.refresh()
+        drawable.catch_up()
         by_ring = drawable.arrays.by_ring
         starts = self._starts()
         if (starts < by_ring["low"]).any():
             self.place = np.maximum(starts, by_ring["low"])
             raise self._overwritten(starts)
         cells = np.empty((len(starts), max((by_ring["high"] - starts).max(), 0)), PICK)
-        time = _list_steps.run(drawable.arrays, starts, cells)
+        time = _list_steps.run_for(cells.size)(drawable.arrays, starts, cells)
         if not time:
             raise NotEnoughData(f"The store has no new step of {self._names(slice(None))} for a rollout.")
         return np.ascontiguousarray(cells[:, :time]), np.maximum(starts, by_ring["high"])
 
     def _names(self, teams: Any) -> str:
-        agents = self._drawable.rings.schema.agents
+        agents = self._drawable.reader.schema.agents
         return names_in_words(agents[number] for number in self._drawable.arrays.teams[teams].ravel())
 
     def _overwritten(self, starts: np.ndarray) -> ValueError:
         arrays = self._drawable.arrays
-        schema = self._drawable.rings.schema
+        schema = self._drawable.reader.schema
         teams = (starts < arrays.by_ring["low"]).reshape(-1, schema.lanes).any(1)
         rows = (self._cursors()["head"] - starts).max() + arrays.lookback.max()
         return ValueError(
@@ -97,7 +95,7 @@ def _list_steps(drawable: DrawableArrays, starts: Integers, cells: Picks) -> int
     for ring in range(len(cells)):
         own = cells[ring]
         listed = 0
-        for count in range(starts[ring], drawable.by_ring[ring].high):
+        for count in range(starts[ring], min(drawable.by_ring[ring].high, starts[ring] + len(own))):
             set_pick(own[listed], drawable, ring, count)
             listed += bit_of(drawable, ring, count)
         for position in range(listed, len(own)):

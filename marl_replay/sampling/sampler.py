@@ -4,7 +4,7 @@ import copy
 import functools
 import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -12,7 +12,7 @@ from gymnasium import spaces
 
 from marl_replay.batch import Batch, BatchLayout, Member, Orders, values_of
 from marl_replay.common import names_in_words, number_between, whole_number
-from marl_replay.rings import lane_of
+from marl_replay.rings import Reader, lane_of
 from marl_replay.sampling.drawable import DrawableSteps
 from marl_replay.sampling.episodes import draw_episodes, list_episodes, require_episodes
 from marl_replay.sampling.fetching import Fetcher
@@ -39,6 +39,8 @@ from marl_replay.sampling.selectors import (
     Selector,
     Uniform,
     checked_update,
+    importance_weights,
+    replace_at_risk,
 )
 from marl_replay.sampling.write_back import write_back
 from marl_replay.schema import Tree
@@ -89,15 +91,21 @@ class Sampler:
         teams = [self._numbers] if self._joint else [[number] for number in self._numbers]
         pools = len(teams) if self._agent_axis else 1
         n_step = min(options["n_step"], rings.schema.ring_size)
-        self._drawable = DrawableSteps(rings, teams, pools, lookback, self._joint, n_step)
+        # Whether a team's episode goes on depends on all agents.
+        self._reader = Reader(rings, None if self._joint else range(min(self._numbers), max(self._numbers) + 1))
+        self._reader.refresh()
+        self._drawable = DrawableSteps(self._reader, teams, pools, lookback, self._joint, n_step)
         self._on_stride = self._drawable if options["stride"] == 1 else self._drawable.twin(options["stride"])
         self._random = RandomStream(options["seed"])
         self._selection = self._new_selection()
         self._layout = self._new_layout()
-        is_listed = isinstance(given_agents, list) and not self._agent_axis
-        with rings.lock:
-            self._fetcher = Fetcher(self._drawable, self._random, self._layout, options, is_listed)
-            self._unread = UnreadSteps(self._drawable)
+        self._fetcher = self._new_fetcher(self._drawable, options)
+        self._unread = UnreadSteps(self._drawable)
+        self._acting: Fetcher | None = None
+
+    def _new_fetcher(self, drawable: DrawableSteps, options: Options) -> Fetcher:
+        is_listed = isinstance(self._given_agents, list) and not self._agent_axis
+        return Fetcher(drawable, self._random, self._layout, options, is_listed)
 
     def _new_selection(self) -> Selection:
         if self._options["priority"] is not None:
@@ -148,7 +156,7 @@ class Sampler:
 
     def __len__(self) -> int:
         """The number of drawable steps; for an `IndependentSampler`, the least over its agents."""
-        with self._rings.lock:
+        with self._reader.lock:
             self._on_stride.refresh()
             return self._on_stride.least
 
@@ -182,7 +190,7 @@ class Sampler:
         """
         if type(batch_size) is not int or not 0 < batch_size <= self._fetcher.few_cells:
             batch_size = self._checked_size(batch_size)
-        batch = self._selection.draw(batch_size, self._fetcher.steps)
+        batch = self._selection.draw(batch_size, self._fetcher.steps, self._fetcher.lookback)
         return batch if self._options["transform"] is None else transformed(batch, self._options["transform"])
 
     def _checked_size(self, batch_size: int, *time: int) -> int:
@@ -205,7 +213,8 @@ class Sampler:
         def fetch(picks: Picks, weights: np.ndarray | None) -> Batch:
             return self._fetcher.sequences(picks, weights, burn_in, length)
 
-        return transformed(self._selection.draw(batch_size, fetch), self._options["transform"])
+        batch = self._selection.draw(batch_size, fetch, self._fetcher.lookback + burn_in)
+        return transformed(batch, self._options["transform"])
 
     def sample_episodes(self, batch_size: int, *, length: int | None = None, prioritized: bool = False) -> Batch:
         """Draw lives (joint: episodes) that have ended and are wholly held, all equally likely.
@@ -221,16 +230,27 @@ class Sampler:
         length = None if length is None else whole_number("length", length, 1)
         batch_size = self._checked_size(batch_size, length or 1)
         by_priority = self._prioritized() if prioritized else None
-        with self._rings.lock:
+        drawable = self._drawable
+
+        def pick(n: int) -> list[np.ndarray]:
+            """First steps, and their priorities if any."""
             if by_priority is None:
-                firsts = draw_episodes(self._drawable, self._random, batch_size)
-                weights = None
-            else:
-                require_episodes(self._drawable)
-                index, weights = by_priority.draw_among(list_episodes(self._drawable), batch_size)
-                firsts, _ = self._drawable.look_up(index)
-            batch = self._fetcher.episodes(firsts, weights, length)
-        return transformed(batch, self._options["transform"])
+                return [draw_episodes(drawable, self._random, n)]
+            index, priorities = by_priority.draw_among(list_episodes(drawable), n)
+            return [drawable.look_up(index)[0], priorities]
+
+        def pick_and_fetch() -> Batch:
+            require_episodes(drawable)
+            chosen = pick(batch_size)
+            if self._reader.margin:
+                replace_at_risk(self._reader, self._fetcher.lookback, pick, *chosen)
+            weights = None if by_priority is None else importance_weights(chosen[1], by_priority.beta)
+            return self._fetcher.episodes(chosen[0], weights, length)
+
+        return self._attempt(pick_and_fetch)
+
+    def _attempt(self, fetch: Callable[[], Batch]) -> Batch:
+        return transformed(self._reader.attempt(fetch), self._options["transform"])
 
     def latest(self, lane: int | None = 0) -> Batch:
         """What to act on now, built as training inputs are. An agent that is not `alive` is zeros.
@@ -239,14 +259,16 @@ class Sampler:
         unless `lane=None` asks for all lanes. Several agents give an `A` axis.
         """
         lane = None if lane is None else self._rings.schema.checked_lane(lane)
-        with self._rings.lock:
-            batch = self._fetcher.latest(lane)
+        if self._acting is None:  # It has a reader of its own, so that a collector never waits for a draw.
+            drawable = self._drawable.twin(reader=Reader(self._rings, self._reader.agents))
+            self._acting = self._new_fetcher(drawable, {**self._options, "hindsight": None})
+        batch = self._acting.latest(lane)
         return transformed(batch, self._options["transform"])
 
     def prefetch(self, batch_size: int, depth: int = 2) -> Prefetcher:
         """An endless iterator of `sample(batch_size)`, drawn up to `depth` ahead on a background thread."""
         draw = functools.partial(self.sample, self._checked_size(batch_size))
-        return Prefetcher(draw, depth, self._options["device"], self._rings.backend.is_locked_here)
+        return Prefetcher(draw, depth, self._options["device"], self._reader.blocks_others)
 
     # Steps by their index
 
@@ -264,17 +286,13 @@ class Sampler:
             >>> sampler.get(sampler.indices()[::-1]).obs.tolist()
             [2, 1, 0]
         """
-        with self._rings.lock:
-            batch = self._fetcher.steps(self._picks_of(index), None, is_draw=False)
-        return transformed(batch, self._options["transform"])
+        return self._attempt(lambda: self._fetcher.steps(self._picks_of(index), None, is_draw=False))
 
     def get_sequences(self, index: Any, length: int, *, burn_in: int = 0) -> Batch:
         """As `get`, for the sequences that `sample_sequences` gives around these steps."""
         length = whole_number("length", length, 1)
         burn_in = whole_number("burn_in", burn_in, 0)
-        with self._rings.lock:
-            batch = self._fetcher.sequences(self._picks_of(index), None, burn_in, length, is_draw=False)
-        return transformed(batch, self._options["transform"])
+        return self._attempt(lambda: self._fetcher.sequences(self._picks_of(index), None, burn_in, length, False))
 
     def can_get(self, index: Any) -> np.ndarray:
         """For any integers, whether `get` would take them now: a bool array of the same shape.
@@ -286,7 +304,7 @@ class Sampler:
         pools = self._drawable.pools
         if self._is_independent and index.shape[:1] != (pools,):
             raise ValueError(f"index must have a row for each of the {pools} agents, but has shape {index.shape}.")
-        with self._rings.lock:
+        with self._reader.lock:
             self._drawable.refresh()
             picks, _ = self._drawable.look_up(index.reshape(pools, index.size // pools))
         return (picks["count"] >= 0).reshape(index.shape)
@@ -302,7 +320,7 @@ class Sampler:
             wanted = f"({self._drawable.pools}, B)" if self._is_independent else "(B,)"
             advice = " Of a rollout, take batch.index[batch.valid]." if rows.ndim == 3 and len(rows) == 1 else ""
             raise ValueError(f"index must have shape {wanted}, as sample gives it, but has {index.shape}.{advice}")
-        self._drawable.refresh()
+        self._drawable.catch_up()
         picks, all_found = self._drawable.look_up(rows)
         if not all_found:
             raise not_drawable("index", rows, picks)
@@ -377,12 +395,11 @@ class Sampler:
             >>> float(mean), round(float(std), 3)
             (2.0, 0.816)
         """
-        with self._rings.lock:
-            if not self._agent_axis:
-                return moments(self._rings, self._numbers, field)
-            return {
-                agent: moments(self._rings, [n], field) for agent, n in zip(self.agents, self._numbers, strict=True)
-            }
+        reader = Reader(self._rings, self._reader.agents)
+        reader.refresh()
+        if not self._agent_axis:
+            return moments(reader, self._numbers, field)
+        return {agent: moments(reader, [n], field) for agent, n in zip(self.agents, self._numbers, strict=True)}
 
     def stats(self) -> dict[str, float]:
         """For a logger: `drawable`, which is `len`, `drawn`, and `replay_ratio`, which is `drawn / store.total_steps`.
@@ -390,7 +407,7 @@ class Sampler:
         `drawn` counts the steps that the `sample` methods and `rollout` have given, without padding and burn-in. For
         an `IndependentSampler`, it is the mean over its agents.
         """
-        with self._rings.lock:
+        with self._reader.lock:
             drawn = self._fetcher.drawn // self._drawable.pools
             return {"drawable": len(self), "drawn": drawn, "replay_ratio": drawn / max(self.store.total_steps, 1)}
 
@@ -400,14 +417,15 @@ class Sampler:
         return [type(self).__name__, self._numbers, self.store.lanes, self._options["priority"] is not None]
 
     def _rows_written(self) -> np.ndarray:
-        return self._rings.cursors["head"][:, self._numbers]
+        return self._reader.cursors["head"][:, self._numbers]
 
     def state_dict(self) -> dict[str, Any]:
         """The random state, the priorities, `beta` and the next rollout's place, as plain Python values.
 
         It also has the count of `stats`, and what the selectors save.
         """
-        with self._selection.lock, self._rings.lock:
+        with self._reader.lock:
+            self._reader.refresh()
             return {
                 "version": _STATE_VERSION,
                 "sampler": self._identity(),
@@ -422,7 +440,8 @@ class Sampler:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on where `state_dict()` was taken. The store must hold at least the steps that it had then."""
-        with self._selection.lock, self._rings.lock:
+        with self._reader.lock:
+            self._reader.refresh()
             try:
                 if state["version"] > _STATE_VERSION:
                     raise ValueError("it is from a newer release")
@@ -446,7 +465,7 @@ class Sampler:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The state is taken before the store is copied, so a writer cannot put it ahead of the copy.
-        with self._selection.lock:
+        with self._reader.lock:
             state = self.state_dict()
             state.pop("selector", None)  # The selectors go themselves, since not all of them can save their state.
             selectors = copy.deepcopy(self.selectors)

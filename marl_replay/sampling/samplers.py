@@ -27,15 +27,17 @@ class _OnePoolSampler(Sampler):
 
     def all(self) -> Batch:
         """Every drawable step once: by agent, then lane, oldest first. Never relabelled or weighted."""
-        with self._rings.lock:
+
+        def fetch() -> Batch:
             self._on_stride.require_steps()
             self._checked_size(self._on_stride.least)
-            batch = self._fetcher.steps(self._on_stride.every_step(), None, is_draw=False)
-        return transformed(batch, self._options["transform"])
+            return self._fetcher.steps(self._on_stride.every_step(), None, is_draw=False)
+
+        return self._attempt(fetch)
 
     def indices(self) -> np.ndarray:
         """`all().index`, without gathering the steps: int64 NumPy on any device, and empty if there are none."""
-        with self._rings.lock:
+        with self._reader.lock:
             self._on_stride.refresh()
             return self._on_stride.index_of(self._on_stride.every_step()[0])
 
@@ -54,15 +56,19 @@ class _OnePoolSampler(Sampler):
             >>> mr.JointSampler(store).rollout().reward.tolist()
             [[[1.0, 2.0, 3.0]], [[1.0, 2.0, 3.0]]]
         """
-        with self._rings.lock:
+
+        def fetch() -> tuple[Batch, np.ndarray]:
             cells, after = self._unread.cells()
-            batch = self._fetcher.rollout(cells)
+            return self._fetcher.rollout(cells), after
+
+        with self._reader.lock:
+            batch, after = self._reader.attempt(fetch)
             before = self._unread.place
             self._unread.place = after
         try:
             return transformed(batch, self._options["transform"])
         except BaseException:  # Nobody has got these steps, so they are still unread.
-            with self._rings.lock:
+            with self._reader.lock:
                 if self._unread.place is after:
                     self._unread.place = before
             raise

@@ -20,9 +20,9 @@ _Flags: TypeAlias = Annotated[np.ndarray, ArrayOf(bool)]
 
 def sequence_cells(drawable: DrawableSteps, picks: Picks, burn_in: int, time: int) -> Picks:
     """Each pick among its neighbours, at position `burn_in`: `[pools, B * time]`."""
-    drawable.refresh()  # With a stride, the picks are from another.
+    drawable.catch_up()  # With a stride, the picks are from another.
     cells = np.empty((len(picks), picks.shape[1] * time), PICK)
-    _unroll.run(drawable.arrays, picks, burn_in, time, cells)
+    _unroll.run_for(cells.size)(drawable.arrays, picks, burn_in, time, cells)
     return cells
 
 
@@ -111,9 +111,9 @@ def stop_where_team_changes(rings: RingArrays, drawable: DrawableArrays, cells: 
 def newest_rows(drawable: DrawableSteps, first_lane: int, lanes: int) -> Picks:
     """`[teams, lanes]`: each team's newest row, or none where nobody is alive."""
     picks = np.empty((len(drawable.arrays.teams), lanes), PICK)
-    agent = _pick_newest.run(drawable.rings.arrays, drawable.arrays, first_lane, picks)
+    agent = _pick_newest.run(drawable.reader.arrays, drawable.arrays, first_lane, picks)
     if agent >= 0:
-        raise NotEnoughData(f"The store no longer holds the history of {drawable.rings.schema.agents[agent]!r}.")
+        raise NotEnoughData(f"The store no longer holds the history of {drawable.reader.schema.agents[agent]!r}.")
     return picks
 
 

@@ -1,5 +1,6 @@
 """Walking a store's whole episodes."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from marl_replay.common import names_in_words
-from marl_replay.rings import LIFE, Lives, Rings, rows_between
+from marl_replay.rings import LIFE, ROW, Lives, Reader, Rings, rows_between
 from marl_replay.schema import ACTED_BEFORE, Agent, Tree
 
 _ROWS_AT_FIRST = 256
@@ -76,27 +77,37 @@ class Episode:
 
 
 def whole_episodes(rings: Rings) -> Iterator[Episode]:
+    reader = Reader(rings)
     for lane in range(rings.schema.lanes):
-        for found in _Walk(rings, lane, with_open=False):
+        for found in _Walk(reader, lane, with_open=False):
             for lives in np.split(found, np.flatnonzero(np.diff(found["episode"])) + 1):
-                with rings.lock:
-                    # A writer may have overwritten or cleared the episode since.
-                    is_held = (lives["row"] >= _oldest_counts(rings, lane)[lives["agent"]]).all()
-                    copies = tuple(_copy_life(rings, lane, life) for life in lives) if is_held else None
-                if copies:
+                if copies := reader.attempt(functools.partial(_copy_lives, reader, lane, lives)):
                     yield Episode(lane, copies, rings.schema.turn_based)
 
 
-def held_lives(rings: Rings) -> Lives:
+def _copy_lives(reader: Reader, lane: int, lives: Lives) -> tuple[Life, ...]:
+    """None, if a writer has overwritten or cleared a row of theirs since they were found."""
+    if (lives["row"] < _oldest_counts(reader, lane)[lives["agent"]]).any():
+        return ()
+    copies = tuple(_copy_life(reader, lane, life) for life in lives)
+    ends = np.empty((2, len(lives)), ROW)
+    ends["agent"] = lives["agent"]
+    ends["lane"] = lane
+    ends["count"] = lives["row"], lives["row"] + lives["steps"]
+    reader.check(ends)
+    return copies
+
+
+def held_lives(reader: Reader) -> Lives:
     """The lives of all episodes whose start is held, also of open ones, in the order of `whole_episodes`.
 
-    A `row` is a position among the agent's held rows, lane after lane. Hold the lock.
+    A `row` is a position among the agent's held rows, lane after lane. The store must stand still.
     """
     parts = [np.empty(0, LIFE)]
-    shifts = rings.rows_held.cumsum(0) - rings.cursors["head"]
+    shifts = reader.rows_held.cumsum(0) - reader.cursors["head"]
     episodes = 0
-    for lane in range(rings.schema.lanes):
-        for lives in _Walk(rings, lane, with_open=True):
+    for lane in range(reader.schema.lanes):
+        for lives in _Walk(reader, lane, with_open=True):
             lives["row"] += shifts[lane, lives["agent"]]
             lives["episode"] += episodes - lives["episode"][0]
             episodes = lives["episode"][-1] + 1
@@ -113,8 +124,8 @@ def ended_lives(headers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return firsts[has_ended], last_steps[which[has_ended]] + 1
 
 
-def _oldest_counts(rings: Rings, lane: int) -> np.ndarray:
-    cursors = rings.cursors[lane]
+def _oldest_counts(reader: Reader, lane: int) -> np.ndarray:
+    cursors = reader.cursors[lane]
     return np.maximum(cursors["tail"], cursors["floor"])
 
 
@@ -122,15 +133,15 @@ class _Walk:
     """Finds the episodes that had ended in a lane when the walk began. It looks at a few rows at a time.
 
     Each look gives the lives of some episodes, by episode and then agent. A life's `row` is the count of its first.
-    `with_open` adds the open episode, as if it were truncated now, and needs the lock for the whole walk.
+    `with_open` adds the open episode, as if it were truncated now, and needs a store that stands still.
     """
 
-    def __init__(self, rings: Rings, lane: int, with_open: bool) -> None:
+    def __init__(self, reader: Reader, lane: int, with_open: bool) -> None:
         self._with_open = with_open
-        self._rings = rings
+        self._reader = reader
         self._lane = lane
-        with rings.lock:
-            self._at_start = rings.cursors[lane].copy()
+        reader.refresh()
+        self._at_start = reader.cursors[lane].copy()
         self._places = [0] * len(self._at_start)
         """For each agent, the count of its next row. It is an episode's first, unless rows before it were lost."""
         self._first_whole = 1
@@ -140,8 +151,8 @@ class _Walk:
         size = _ROWS_AT_ONCE if self._with_open else _ROWS_AT_FIRST
         is_done = False
         while not is_done:
-            with self._rings.lock:
-                lives, is_done = self._look(size)
+            self._reader.refresh()
+            lives, is_done = self._look(size)
             if len(lives):
                 yield lives
             else:
@@ -149,18 +160,25 @@ class _Walk:
 
     def _look(self, size: int) -> tuple[Lives, bool]:
         """The whole episodes among each agent's next `size` rows, and whether these were the last."""
-        rings = self._rings
+        reader = self._reader
         heads = self._at_start["head"].tolist()
-        starts = list(map(max, self._places, _oldest_counts(rings, self._lane).tolist()))
+        starts = list(map(max, self._places, _oldest_counts(reader, self._lane).tolist()))
         rows = [rows_between(agent, self._lane, s, min(s + size, heads[agent])) for agent, s in enumerate(starts)]
         unfinished = [agent for agent, start in enumerate(starts) if start + size < heads[agent]]
-        headers = [rings.headers(own) for own in rows]
+        headers = [reader.headers(own) for own in rows]
+        numbers = [reader.read("episode", agent, own) for agent, own in enumerate(rows)]
+        for agent, oldest in enumerate(reader.oldest_intact(self._lane).tolist()):  # A writer may have come first.
+            lost = min(max(oldest - starts[agent], 0), len(rows[agent]))
+            if lost == len(rows[agent]) and agent in unfinished:
+                return np.empty(0, LIFE), False
+            starts[agent] += lost
+            headers[agent] = headers[agent][lost:]
+            numbers[agent] = None if numbers[agent] is None else numbers[agent][lost:]
         acted_before = [own["status"] & ACTED_BEFORE != 0 for own in headers]
 
         # numbers[agent] has the episode of each row. Those with `first <= number < stop` are whole.
-        if rings.schema.turn_based:
-            numbers = [rings.read("episode", agent, own) for agent, own in enumerate(rows)]
-            for agent, own in enumerate(rows):
+        if reader.schema.turn_based:
+            for agent, own in enumerate(headers):
                 if starts[agent] > self._places[agent] and len(own):
                     self._first_whole = max(self._first_whole, int(numbers[agent][0]) + int(acted_before[agent][0]))
             first = self._first_whole
@@ -190,19 +208,19 @@ class _Walk:
         return found.take(np.argsort(found["episode"], kind="stable")), not unfinished
 
 
-def _copy_life(rings: Rings, lane: int, life: np.void) -> Life:
+def _copy_life(reader: Reader, lane: int, life: np.void) -> Life:
     agent = int(life["agent"])
     rows = rows_between(agent, lane, life["row"], life["row"] + life["steps"] + 1)
     steps = rows[:-1]
-    headers = rings.headers(steps)
+    headers = reader.headers(steps)
     return Life(
-        agent=rings.schema.agents[agent],
+        agent=reader.schema.agents[agent],
         start=int(life["start"]),
-        obs=rings.read("obs", agent, rows),
-        action=rings.read("action", agent, steps),
+        obs=reader.read("obs", agent, rows),
+        action=reader.read("action", agent, steps),
         reward=headers["reward"].copy(),
         terminated=bool(headers["terminated"][-1]),
-        action_mask=rings.read("mask", agent, rows),
-        state=rings.read("state", agent, rows),
-        extras=rings.read("extras", agent, steps),
+        action_mask=reader.read("mask", agent, rows),
+        state=reader.read("state", agent, rows),
+        extras=reader.read("extras", agent, steps),
     )

@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from marl_replay.common import names_in_words
-from marl_replay.rings import Rings
+from marl_replay.rings import Rings, Writer
 from marl_replay.schema import (
     LABELS,
     MASK,
@@ -39,12 +39,13 @@ def masks_like_batch(schema: Schema, masks: Tree) -> dict[Agent, Any]:
 
 
 class BatchCall:
-    """One call for many lanes. Hold `lock_for_writing()` from here until `commit`."""
+    """One call for many lanes. Hold `writer.in_use` from here until `commit`."""
 
-    def __init__(self, rings: Rings, operation: int, lanes: Any = None, present: Any = None) -> None:
+    def __init__(self, rings: Rings, writer: Writer, operation: int, lanes: Any = None, present: Any = None) -> None:
         self._rings = rings
-        self._pending = pending = rings.pending
-        self._schema = schema = rings.schema
+        self._writer = writer
+        self._pending = pending = writer.pending
+        self._schema = schema = pending.schema
         self._chosen: np.ndarray | None = None
         """A mask over all lanes, if the call has one. An array with a row for every lane is cut down by it."""
         self._lanes = np.arange(schema.lanes) if lanes is None else self._checked_lanes(lanes)
@@ -96,7 +97,7 @@ class BatchCall:
             self._stage_unseen_deaths()
 
     def commit(self) -> None:
-        self._rings.commit(self._writes)
+        self._rings.commit(self._writer, self._writes)
 
     def _require(self, label: str, left_out: Sequence[int]) -> None:
         """A dict by agent may leave out only those who take no step."""

@@ -17,9 +17,10 @@ def amend(
 ) -> None:
     """Replace the observation in an agent's newest row of a turn-based store, with its mask and state."""
     rings = store.rings
-    with rings.lock_for_writing():
-        stage_observations(rings.pending, AMEND, lane, {agent: observation}, {agent: info}, state)
-        rings.commit()
+    writer = rings.writer()
+    with writer.in_use:
+        stage_observations(writer.pending, AMEND, lane, {agent: observation}, {agent: info}, state)
+        rings.commit(writer)
 
 
 def amend_reward(store: Store, agent: Agent, reward: float, lane: int) -> None:
@@ -29,26 +30,28 @@ def amend_reward(store: Store, agent: Agent, reward: float, lane: int) -> None:
     head = int(rings.cursors["head"][lane, number])
     if not abs(reward) <= np.finfo(np.float32).max:
         raise refusal(f"reward of {agent!r} is {reward}, not a finite float32")
-    rewrite(rings, rows_between(number, lane, head - 2, head - 1), np.array([reward], np.float32), {})
+    rewrite(rings, rows_between(number, lane, head - 2, head - 1), np.array([reward], np.float32), {}, are_newest=True)
 
 
 def truncate(store: Store, agents: Iterable[Agent], lane: int) -> None:
     """`Store.end` for only these agents."""
     rings = store.rings
-    with rings.lock_for_writing():
-        rings.pending.start(END, lane)
-        rings.pending.arrays.given[0] = True
-        rings.pending.arrays.given[0, [rings.schema.numbers[agent] for agent in agents]] = False
-        rings.commit()
+    writer = rings.writer()
+    with writer.in_use:
+        writer.pending.start(END, lane)
+        writer.pending.arrays.given[0] = True
+        writer.pending.arrays.given[0, [rings.schema.numbers[agent] for agent in agents]] = False
+        rings.commit(writer)
 
 
 def add_to_lanes(store: Store, steps: Mapping[int, Step]) -> None:
     """`Store.add` for several lanes of a store without a state: all of them, or none."""
     rings = store.rings
-    with rings.lock_for_writing():
+    writer = rings.writer()
+    with writer.in_use:
         for write, (lane, step) in enumerate(steps.items()):
-            stage_step(rings.pending, write, lane, rings.alive(lane), step)
-        rings.commit(len(steps))
+            stage_step(writer.pending, write, lane, rings.alive(lane), step)
+        rings.commit(writer, len(steps))
 
 
 def add_chained(
@@ -60,23 +63,25 @@ def add_chained(
     """
     rings = store.rings
     terminations = np.full((1, len(reward)), ends)
-    with rings.lock_for_writing():
-        call = BatchCall(rings, CHAIN)
+    writer = rings.writer()
+    with writer.in_use:
+        call = BatchCall(rings, writer, CHAIN)
         call.observe(observation[None])
         call.act(action[None], reward[None], terminations, np.zeros_like(terminations), extras)
         call.commit()
 
 
 def add_episodes(store: Store, lanes: np.ndarray, observations: Sequence[Tree], actions: Sequence[Tree]) -> None:
-    """An episode without rewards for each of these lanes, which ends by truncation. Hold `lock_for_writing()`.
+    """An episode without rewards for each of these lanes, which ends by truncation.
 
     Each of the `T + 1` observations and `T` actions is `[lanes, A, ...]`.
     """
     rings = store.rings
     no = np.zeros((len(lanes), len(store.agents)), bool)
-    for t, observation in enumerate(observations):
-        call = BatchCall(rings, ADD if t else BEGIN, lanes)
-        call.observe(observation)
-        if t:
-            call.act(actions[t - 1], no, no, no | (t == len(actions)))
-        call.commit()
+    with rings.beginning(dict) as writer, rings.keeping(lanes):
+        for t, observation in enumerate(observations):
+            call = BatchCall(rings, writer, ADD if t else BEGIN, lanes)
+            call.observe(observation)
+            if t:
+                call.act(actions[t - 1], no, no, no | (t == len(actions)))
+            call.commit()

@@ -1,14 +1,24 @@
 """The store: every agent's raw trajectory, each observation once."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+import pickle
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from multiprocessing.context import get_spawning_popen
+from multiprocessing.reduction import ForkingPickler
 from typing import Any, Self
 
 import numpy as np
 from gymnasium import spaces
 
 from marl_replay.common import names_in_words, size_in_words
-from marl_replay.files import create_on_disk, load_checkpoint, reopen_on_disk, save_checkpoint
+from marl_replay.files import (
+    SharedMemory,
+    create_on_disk,
+    follow_on_disk,
+    load_checkpoint,
+    reopen_on_disk,
+    save_checkpoint,
+)
 from marl_replay.rings import (
     ADD,
     BEGIN,
@@ -43,8 +53,8 @@ PathLike = str | os.PathLike[str]
 class Store(Views):
     """Replay memory for several agents: `[agents, capacity, ...]`, overwritten oldest first.
 
-    A call stores everything or nothing. One writer per lane and any number of samplers may use a store from
-    different threads; they take turns on one lock.
+    A call stores everything or nothing. One writer per lane and any number of samplers may use a store at once,
+    from different threads. With `shared` or `path`, they may be in the processes that `multiprocessing` hands it to.
 
     Args:
         observation_spaces, action_spaces: a Gymnasium space of fixed size for each agent.
@@ -55,11 +65,13 @@ class Store(Views):
         extras: a space for each further field of an agent's step.
         turn_based: give each agent its own write position; `add` then names only those whose turn has come.
         path: a new directory, for a store that lives in memory-mapped files.
+        shared: keep the store in shared memory, all of which is taken now.
         compress: keep observations of more than 512 bytes compressed, without loss.
         storage: a subclass of `ColumnStorage`, which keeps those observations in a way of its own instead.
 
     Raises:
-        MemoryError: the capacity cannot be reserved. One beyond the machine's memory is only a warning.
+        MemoryError: the capacity cannot be reserved. Unless the store is `shared`, one beyond the machine's
+            memory is only a warning.
 
     Example:
         >>> store = Store({"a": spaces.Discrete(9)}, {"a": spaces.Discrete(2)}, capacity=100)
@@ -80,6 +92,7 @@ class Store(Views):
         extras: Mapping[str, spaces.Space] | None = None,
         turn_based: bool = False,
         path: PathLike | None = None,
+        shared: bool = False,
         compress: bool = False,
         storage: type[ColumnStorage] | None = None,
     ) -> None:
@@ -94,7 +107,14 @@ class Store(Views):
             turn_based=turn_based,
             compress=compress or storage is not None,
         )
-        self.rings = Rings(schema, Backend(), storage) if path is None else create_on_disk(schema, path)
+        if path is not None:
+            self.rings = create_on_disk(schema, path)
+        else:
+            self.rings = Rings(schema, SharedMemory.for_schema(schema) if shared else Backend(), storage)
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        ForkingPickler.register(cls, _for_other_process)
 
     @classmethod
     def for_env(
@@ -215,8 +235,8 @@ class Store(Views):
     @property
     def nbytes(self) -> int:
         """The size of the store when full. Compressed observations count with the size they have now."""
-        with self.rings.lock:
-            return self.rings.schema.nbytes + sum(storage.nbytes for storage in self.rings.storages.values())
+        self.rings.catch_up()
+        return self.rings.schema.nbytes + self.rings.storages.nbytes
 
     def __len__(self) -> int:
         """The environment steps held, over all lanes; in a turn-based store, all agents' steps."""
@@ -248,6 +268,7 @@ class Store(Views):
             f"extras {names_in_words(schema.extras)}": schema.extras,
             "compressed": schema.compress,
             "on disk": self.rings.backend.durable,
+            "shared": isinstance(self.rings.backend, SharedMemory),
         }
         lines = [
             f"Store({len(self):,} steps, capacity {self.capacity:,}, {self.lanes} lane{'s' * (self.lanes > 1)}, "
@@ -268,11 +289,9 @@ class Store(Views):
         """Start an episode with what `reset()` returned. The lane's open lives are truncated."""
         rings = self.rings
         lane = rings.schema.checked_lane(lane)
-        with rings.lock_for_writing():
-            if not rings.backend.refusal and not rings.started:
-                rings.adopt_masks(rings.schema.masks_like(masks_in(rings.schema, observations, infos)))
-            stage_observations(rings.pending, BEGIN, lane, observations, infos, state)
-            rings.commit()
+        with rings.beginning(lambda: rings.schema.masks_like(masks_in(rings.schema, observations, infos))) as writer:
+            stage_observations(writer.pending, BEGIN, lane, observations, infos, state)
+            rings.commit(writer)
 
     def add(
         self,
@@ -300,18 +319,19 @@ class Store(Views):
         schema = rings.schema
         if type(lane) is not int or not 0 <= lane < schema.lanes:
             lane = schema.checked_lane(lane)
-        with rings.lock_for_writing():
-            if extras or not rings.stage_plain_dicts(lane, actions, observations, rewards, terminations, truncations):
+        writer = rings.writer()
+        with writer.in_use:
+            if extras or not writer.stage_plain_dicts(lane, actions, observations, rewards, terminations, truncations):
                 alive = rings.alive(lane)
                 if not any(alive):
                     raise no_episode(lane)
                 step = Step(actions, observations, rewards, terminations, truncations, infos, extras)
-                stage_step(rings.pending, 0, lane, alive, step)
+                stage_step(writer.pending, 0, lane, alive, step)
             elif infos is not None and type(infos) is not dict:
                 checked_infos(infos)
             if state is not None or schema.state_space is not None:
-                stage_state(rings.pending, state)
-            rings.commit()
+                stage_state(writer.pending, state)
+            rings.commit(writer)
 
     def end(self, *, lane: int = 0) -> None:
         """Truncate the lane's open lives at their last stored observation, without starting an episode."""
@@ -334,10 +354,8 @@ class Store(Views):
     ) -> None:
         """`begin` for many lanes at once. The arguments are those of `add_batch`."""
         rings = self.rings
-        with rings.lock_for_writing():
-            if not rings.backend.refusal and not rings.started:
-                rings.adopt_masks(masks_like_batch(rings.schema, action_masks))
-            call = BatchCall(rings, BEGIN, lanes, present)
+        with rings.beginning(lambda: masks_like_batch(rings.schema, action_masks)) as writer:
+            call = BatchCall(rings, writer, BEGIN, lanes, present)
             call.observe(observations, action_masks, state)
             call.commit()
 
@@ -375,11 +393,12 @@ class Store(Views):
         """
         rings = self.rings
         nothing_else = action_masks is state is extras is present is lanes is rings.schema.state_space is None
-        with rings.lock_for_writing():
-            if nothing_else and rings.stage_plain_arrays(actions, observations, rewards, terminations, truncations):
-                rings.commit(rings.schema.lanes)
+        writer = rings.writer()
+        with writer.in_use:
+            if nothing_else and writer.stage_plain_arrays(actions, observations, rewards, terminations, truncations):
+                rings.commit(writer, rings.schema.lanes)
                 return
-            call = BatchCall(rings, ADD, lanes, present)
+            call = BatchCall(rings, writer, ADD, lanes, present)
             call.observe(observations, action_masks, state)
             call.act(actions, rewards, terminations, truncations, extras)
             call.commit()
@@ -413,6 +432,8 @@ class Store(Views):
     def save(self, path: PathLike) -> None:
         """Write a checkpoint directory, atomically: whatever happens, an earlier one at `path` stays whole.
 
+        Writers go on meanwhile. It holds the store as of one moment, less the oldest rows that they overwrite first.
+
         Raises:
             FileExistsError: `path` holds something that is not a checkpoint.
         """
@@ -426,6 +447,7 @@ class Store(Views):
         capacity: float | None = None,
         mmap: bool = False,
         storage: type[ColumnStorage] | None = None,
+        shared: bool = False,
     ) -> Self:
         """Read a checkpoint. `add` then continues an open episode, and `begin` truncates it.
 
@@ -433,20 +455,28 @@ class Store(Views):
             capacity: grow the store, or shrink it to its newest rows.
             mmap: map the files instead of reading them. Such a store is read-only.
             storage: as for `Store`. A checkpoint holds plain values, so it loads into any kind of column.
+            shared: as for `Store`.
 
         Raises:
             CheckpointError: a file is damaged, missing or of a newer format.
         """
         _check_storage(storage)
-        return cls.from_rings(load_checkpoint(path, capacity, mmap, storage))
+        return cls.from_rings(load_checkpoint(path, capacity, mmap, storage, shared))
 
     @classmethod
-    def open(cls, path: PathLike) -> Self:
-        """Reopen a store made with `path=`, with every `add` that had returned before its process ended."""
-        return cls.from_rings(reopen_on_disk(path))
+    def open(cls, path: PathLike, *, readonly: bool = False) -> Self:
+        """Reopen a store made with `path=`, with every `add` that had returned before its process ended.
+
+        Args:
+            readonly: change no file, and follow what another program writes.
+
+        Raises:
+            RuntimeError: the store has a writer, and `readonly` is false.
+        """
+        return cls.from_rings(follow_on_disk(path) if readonly else reopen_on_disk(path))
 
     def close(self) -> None:
-        """Flush a store on disk and let another writer open it. Other stores need no closing."""
+        """Flush a store on disk and stop writing to it in this process. Other stores need no closing."""
         self.rings.backend.close()
 
     def __enter__(self) -> Self:
@@ -457,7 +487,24 @@ class Store(Views):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy is a store in memory with the same rows, wherever the original lives."""
+        if get_spawning_popen() is not None and self.rings.backend.is_shared:  # As with cloudpickle, for a new process.
+            return _for_other_process(self)
         return _from_snapshot, (capture(self.rings),)
+
+
+def _for_other_process(store: Store) -> Any:
+    """How `multiprocessing` pickles a store. One that other processes can see arrives as the same store."""
+    rings = store.rings
+    if not rings.backend.is_shared:
+        return store.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+    return _arrive, rings.backend.for_other_process(rings)
+
+
+ForkingPickler.register(Store, _for_other_process)
+
+
+def _arrive(function: Callable[..., Rings], arguments: tuple[Any, ...]) -> Store:
+    return Store.from_rings(function(*arguments))
 
 
 def _from_snapshot(snapshot: Snapshot) -> Store:

@@ -5,8 +5,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from marl_replay.common import names_in_words
-from marl_replay.rings import AGENT_PLACES, COLUMN_PLACES, CURSOR, ArrayFinder, Transitions, write_transitions
+from marl_replay.common import names_in_words, new_lock
+from marl_replay.rings import (
+    AGENT_PLACES,
+    COLUMN_PLACES,
+    CURSOR,
+    ArrayFinder,
+    PendingWrites,
+    Transitions,
+    Writer,
+    write_transitions,
+)
 from marl_replay.schema import LABELS, SHARED, Agent, Column, DoesNotFit, Leaf, SpaceSpec, array_space, refusal
 from marl_replay.store.store import Store
 
@@ -44,6 +53,7 @@ class TransitionWriter:
         self._leaves = [self._leaf_of(given) for given in inputs]
         self._leads = [(len(given.agents),) * given.agent_axis for given in inputs]
         self._first_lane = 0
+        self._lock = new_lock()
 
         largest = max(column.leaf.nbytes for columns in rings.schema.columns for column in columns)
         defaults = np.zeros(largest + _REWARD.nbytes + 1, np.uint8)  # Zeros for any value, and then a true flag.
@@ -56,7 +66,10 @@ class TransitionWriter:
         for number in range(len(inputs)):
             self._note_places(number, agents, columns)
         cursors = np.zeros(len(agents), CURSOR)
-        self._transitions = Transitions(defaults, addresses=addresses, agents=agents, columns=columns, cursors=cursors)
+        lanes = np.arange(rings.schema.lanes)
+        self._transitions = Transitions(
+            defaults, addresses=addresses, agents=agents, columns=columns, cursors=cursors, lanes=lanes
+        )
         shapes = [lead + leaf.shape for lead, leaf in zip(self._leads, self._leaves, strict=True)]
         self._finder = ArrayFinder(shapes, [leaf.dtype for leaf in self._leaves], addresses)
 
@@ -74,12 +87,13 @@ class TransitionWriter:
 
     def _columns_of_zeros(self) -> np.ndarray:
         rings = self._rings
+        pending = PendingWrites(rings.schema)
         zeros = (len(self._inputs), 0, 0)
         columns = np.zeros(rings.arrays.columns.shape, COLUMN_PLACES)
         for agent, own in enumerate(rings.schema.columns):
             for column in own:
                 role = 0 if column.role == SHARED and agent else column.role
-                offset = rings.pending.value_offset(agent, column)
+                offset = pending.value_offset(agent, column)
                 columns[agent, column.number] = role, offset, column.leaf.nbytes, column.table.compressed, zeros, zeros
         return columns
 
@@ -102,12 +116,19 @@ class TransitionWriter:
             ValueError: a value does not fit. Nothing was stored.
         """
         rings = self._rings
-        with rings.lock_for_writing():
+        if rings.started:
+            self._write(rings.writer(), arrays, count)
+            return
+        with rings.beginning(lambda: rings.schema.info_masks) as writer:
+            self._write(writer, arrays, count)
+
+    def _write(self, writer: Writer, arrays: list[Any], count: int) -> None:
+        with writer.in_use, self._lock:
             if not self._finder.find(arrays, count):
                 arrays = [self._checked(number, array, count) for number, array in enumerate(arrays)]
                 self._transitions.addresses[:-1] = [array.ctypes.data for array in arrays]
-            write_transitions(rings, self._transitions, arrays, count, self._first_lane)
-            self._first_lane = (self._first_lane + count) % rings.schema.lanes
+            write_transitions(self._rings, writer, self._transitions, arrays, count, self._first_lane)
+            self._first_lane = (self._first_lane + count) % self._rings.schema.lanes
 
     def _checked(self, number: int, array: Any, count: int) -> np.ndarray:
         leaf = self._leaves[number]

@@ -27,7 +27,7 @@ def header_view(rings: Rings, name: str, agent: int, *, writable: bool = False) 
 def _table_view(rings: Rings, table: Table, writable: bool) -> np.ndarray:
     if table.compressed:
         raise NoSuchView("A compressed store has no obs view: read it through a sampler or episodes().")
-    rings.check_readable()
+    rings.catch_up()
     array = rings.tables[table.name]
     if isinstance(array, list):  # A mapped checkpoint holds only the filled rows, and never changes.
         array = zeros((len(table.agents), rings.schema.capacity), table.dtype)

@@ -84,8 +84,9 @@ class _VectorRecorder(Recorder, VectorWrapper):
 
     def _masks(self, infos: Any, lanes: np.ndarray, reset: np.ndarray) -> Tree:
         rings = self.store.rings
+        has_started = rings.started  # From then on the schema stays, also if another process has started the store.
         spec = rings.schema.specs["mask"][0]
-        if spec is None and rings.schema.mask_in_obs(0) is None and not rings.started:
+        if spec is None and rings.schema.mask_in_obs(0) is None and not has_started:
             examples = (vector_api.entry(infos, MASK, env_index) for env_index in range(self.env.num_envs))
             if (example := next((mask for mask in examples if mask is not None), None)) is not None:
                 space = rings.schema.masks_like({self._who[0]: example})[self._who[0]]

@@ -2,6 +2,7 @@
 
 import ast
 import gc
+import itertools
 import os
 import pickle
 import signal
@@ -18,6 +19,7 @@ import marl_replay as mr
 from envs import Counting
 from examples.local_ray import local_cluster
 from marl_replay import distributed
+from marl_replay.distributed.cluster import answers
 from marl_replay.distributed.writer import Chunk
 from marl_replay.files import manifest
 from tests.compare import STEP_FIELDS, assert_same
@@ -172,7 +174,7 @@ def test_priorities_and_weights_span_the_shards_and_resume(unequal):
         sampler.update_priorities(every.index, every.obs / every.obs)
     twin = pickle.loads(pickle.dumps(sampler))
 
-    with sampler.prefetch(6000, depth=1) as batches:
+    with sampler.prefetch(6000, depth=1, per_call=1) as batches:
         batch = next(batches)
 
     seen, counts = np.unique(batch.obs, return_counts=True)
@@ -180,6 +182,83 @@ def test_priorities_and_weights_span_the_shards_and_resume(unequal):
     assert stats.chisquare(counts, 6000 * priorities / priorities.sum()).pvalue > 1e-3
     assert np.allclose(batch.weight, ((20 - batch.obs) / 3) ** -0.5)
     assert twin.sample(6000).index.tolist() == batch.index.tolist()
+
+
+@pytest.fixture
+def round_trips(monkeypatch):
+    """For each time that the learner waits for its shards, for how many."""
+    waits = []
+
+    def counted(calls, timeout):
+        waits.extend([len(calls)] * bool(calls))
+        return answers(calls, timeout)
+
+    monkeypatch.setattr("marl_replay.distributed.asking.answers", counted)
+    return waits
+
+
+def test_a_draw_and_its_update_take_one_round_trip(unequal, round_trips):
+    sampler = distributed.IndependentSampler(unequal, priority=mr.Priority(alpha=1, epsilon=0), seed=0)
+    batch = sampler.sample(256)
+    round_trips.clear()
+
+    for _ in range(20):
+        sampler.update_priorities(batch.index, np.where(batch.obs == 0, 0.99, 1))
+        batch = sampler.sample(256)
+
+    assert round_trips == [2] * 20
+    assert np.allclose(batch.weight, np.where(batch.obs == 0, 1, 0.99**0.4))
+
+
+def test_a_draw_follows_the_totals_of_its_own_moment_however_far_they_have_moved():
+    with sharded(numbers_store(), collectors=2, shards=2) as service:
+        live(service.writer(0), [0, 1]).flush()
+        sampler = distributed.AgentSampler(service, seed=0)
+        assert set(sampler.sample(50).obs) == {0}
+        live(service.writer(1), range(10, 20)).flush()
+
+        counts = np.unique(sampler.sample(2000).obs, return_counts=True)[1]
+
+        assert len(counts) == 10 and stats.chisquare(counts).pvalue > 1e-3
+
+
+def test_episodes_are_padded_to_the_longest_that_is_in_the_batch(unequal):
+    sampler = distributed.JointSampler(unequal, seed=0)
+
+    batches = [sampler.sample_episodes(1) for _ in range(100)]
+
+    assert all(batch.valid.all() for batch in batches) and {batch.obs.shape[-1] for batch in batches} == {2, 4}
+
+
+def test_prefetch_gets_many_batches_a_call_and_each_has_weights_of_its_own(unequal, round_trips):
+    sampler = distributed.JointSampler(unequal, priority=mr.Priority(alpha=1, beta=1, epsilon=0), seed=0)
+    every = sampler.all()
+    sampler.update_priorities(every.index, 20 - every.obs[0])
+    sampler.sample(1), round_trips.clear()
+
+    with sampler.prefetch(4, per_call=100) as prefetched:
+        batches = list(itertools.islice(prefetched, 1000))
+
+    assert 10 <= len(round_trips) <= 12
+    for batch in batches:
+        assert batch.obs.shape == (2, 4) and (batch.next_obs == batch.obs + 1).all()
+        assert np.allclose(batch.weight, (20 - batch.obs[0]).min() / (20 - batch.obs[0]))
+    seen, counts = np.unique([batch.obs[0] for batch in batches], return_counts=True)
+    priorities = 20 - seen.astype(float)
+    assert stats.chisquare(counts, 4000 * priorities / priorities.sum()).pvalue > 1e-3
+
+
+def test_a_prefetched_batch_is_no_staler_than_stated(unequal):
+    sampler = distributed.JointSampler(unequal, priority=mr.Priority(alpha=1, epsilon=0), seed=0)
+    every = sampler.all()
+    with sampler.prefetch(50, depth=2, per_call=5) as batches:
+        for _ in range(7):
+            next(batches)
+        sampler.update_priorities(every.index, every.obs[0] == 12)
+
+        later = list(itertools.islice(batches, 2 + 2 * 5, 30))
+
+    assert all((batch.obs == 12).all() for batch in later)
 
 
 @pytest.mark.parametrize("priority", [None, mr.Priority()])
@@ -436,8 +515,9 @@ def test_a_shard_that_was_killed_for_memory_is_down_like_any_other(ray, unequal,
 
     monkeypatch.setattr(ray, "get", get_or_fail)
     monkeypatch.setattr("marl_replay.distributed.writer._MOST_SECONDS", 1e9)  # One chunk, however long the claim takes.
+    (sampler := distributed.JointSampler(unequal)).sample(1)
     failures.append(True)
-    assert set(distributed.JointSampler(unequal).sample(100).obs[0]) <= set(range(10, 18))
+    assert set(sampler.sample(100).obs[0]) <= set(range(10, 18))
 
     with sharded(numbers_store(), collectors=1) as service:
         failures += [True, False, True]  # The claim, and then the chunk.

@@ -12,7 +12,6 @@ from gymnasium import spaces
 
 import marl_replay as mr
 from marl_replay.files import manifest
-from marl_replay.rings import SETTINGS
 from marl_replay.schema import leaves_of
 from tests.compare import Comparison
 from tests.play import RandomPlay, live, numbers_store, one_life
@@ -101,8 +100,6 @@ def test_a_flipped_bit_in_rows_or_cursors(tmp_path, how, seed):
     for _ in range(60):
         shutil.copytree(whole, folder, dirs_exist_ok=True)
         damage_a_number(folder, random)
-        if how == "open" and np.load(folder / "settings.npy").view(SETTINGS)["writing"][0] == 1:
-            continue  # That is what an unfinished write looks like.
         correct_checksums(folder)
         refused += is_refused(
             lambda: mr.Store.open(folder) if how == "open" else mr.Store.load(folder, mmap=how == "mmap"), wanted
@@ -217,7 +214,7 @@ def test_a_store_on_disk_with_zeroed_cursors_is_refused_and_keeps_its_rows(tmp_p
 def test_a_store_on_disk_that_died_while_settling_its_masks_opens(tmp_path):
     with numbers_store(path=tmp_path) as store:
         before = (tmp_path / "manifest.json").read_bytes()
-        store.rings.adopt_masks({"a": spaces.Box(0, 1, (30,), bool)})
+        store.rings._adopt_masks({"a": spaces.Box(0, 1, (30,), bool)})
     (tmp_path / "manifest.json").write_bytes(before)
 
     assert len(live(mr.Store.open(tmp_path), [1, 2])) == 1

@@ -12,7 +12,7 @@ import pytest
 from gymnasium import spaces
 
 import marl_replay as mr
-from marl_replay.rings.rows import SETTINGS
+from marl_replay.rings.rows import LANE
 from tests.compare import Comparison
 from tests.play import RandomPlay, live, numbers_store, one_life
 from tests.processes import forked
@@ -66,7 +66,7 @@ def test_a_killed_writer_loses_no_completed_add_and_tears_no_row(tmp_path):
         with forked(keep_writing) as child:
             child.wait_for_report()
             time.sleep(random.uniform(0, 0.01))
-        redone += np.load(tmp_path / "live/settings.npy").view(SETTINGS)["writing"][0]
+        redone += np.load(tmp_path / "live/lanes.npy").view(LANE)["sequence"][0, 0] % 2
         with mr.Store.open(tmp_path / "live") as store:
             assert store.total_steps - child.reported in (0, 1)
             assert len(store) == store.is_step[0].sum()
@@ -87,25 +87,6 @@ def test_a_second_writer_and_an_existing_store_are_refused(tmp_path):
     with pytest.raises(ValueError, match="closed"):
         live(store, [1])
     assert len(mr.Store.open(tmp_path)) == 1
-
-
-def test_a_forked_child_reads_whole_rows_of_a_store_on_disk_but_cannot_write(tmp_path):
-    store = wide_store(20_000, capacity=6, path=tmp_path)
-    write(store, 0)
-    sampler = mr.JointSampler(store, history=2)
-    sampler.sample(1)
-
-    def read(report):
-        for _ in range(300):
-            assert_whole(sampler.sample(4))
-        with pytest.raises(ValueError, match="already has a writer"):
-            write(store, 0)
-        report(1)
-
-    with forked(read) as child:
-        for number in itertools.takewhile(lambda n: not child.reported and n < 20_000, itertools.count(1)):
-            write(store, number)
-        assert child.wait() == 0
 
 
 def test_a_full_disk_is_an_error_that_leaves_nothing_behind(tmp_path, monkeypatch):

@@ -31,7 +31,7 @@ def outcome(write, general, alive="ab", **options):
     for lane in range(store.lanes):
         store.begin(dict.fromkeys(alive, FRAME), lane=lane)
     if general:
-        store.rings.fast_path = None
+        store.rings.writer().fast_path = None
     try:
         write(store)
         refused = False
@@ -54,8 +54,8 @@ def test_a_plain_step_is_taken_by_the_kernel():
     store, step = numbers_store("ab", seen=SEEN), step_with([values[0] for values in VALUES])
     arrays = np.zeros((1, 2), int), np.stack([FRAME, FRAME])[None], np.zeros((1, 2)), *np.zeros((2, 1, 2), bool)
 
-    assert store.rings.stage_plain_dicts(0, *step)
-    assert store.rings.stage_plain_arrays(*arrays)
+    assert store.rings.writer().stage_plain_dicts(0, *step)
+    assert store.rings.writer().stage_plain_arrays(*arrays)
 
 
 @pytest.mark.parametrize("field", object_layout.ARRAY.names[:2] + object_layout.ARRAY.names[3:])
@@ -72,7 +72,7 @@ def test_with_other_object_offsets_the_general_path_is_taken(field, monkeypatch)
     store.begin(dict.fromkeys("ab", FRAME))
     store.add(*step_with([values[0] for values in VALUES]))
 
-    assert store.rings.fast_path is None and store.reward[:, 0].tolist() == [0.5, 0.5]
+    assert store.rings.writer().fast_path is None and store.reward[:, 0].tolist() == [0.5, 0.5]
 
 
 @pytest.mark.parametrize("turn_based", [False, True])

@@ -75,7 +75,7 @@ def test_the_processs_own_limit_counts_too():
 def test_a_batch_that_is_too_large_is_refused_before_anything_is_made_for_it(container, options):
     store = live(one_life(range(90), ends="truncated", agents="ab", capacity=200), [1, 2])
     sampler = mr.JointSampler(store, **options)
-    sampler.sample_sequences(1, 1), sampler.sample_episodes(1)
+    sampler.sample_sequences(1, 1), sampler.sample_episodes(1), sampler.get([0])
     calls = [
         lambda: sampler.sample(10**7),
         lambda: sampler.sample(10**400),

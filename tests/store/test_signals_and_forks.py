@@ -12,6 +12,7 @@ import pytest
 
 import marl_replay as mr
 from marl_replay.files import saving
+from marl_replay.sampling import parts_of
 from tests.pages import ROOT
 from tests.play import one_life
 from tests.processes import forked
@@ -72,8 +73,8 @@ def test_a_handler_may_call_anything_in_the_middle_of_anything(tmp_path, interru
         store.add(*(dict.fromkeys("abc", value) for value in step))
 
     def other_add():
-        with store.rings.lock_for_writing():
-            outcomes.add("may write")
+        store.rings.writer()
+        outcomes.add("may write")
         if interrupted != "add":
             add()
 
@@ -100,7 +101,7 @@ def test_a_handler_may_call_anything_in_the_middle_of_anything(tmp_path, interru
         )
         load()
         assert_whole(sampler.all())
-        assert outcomes == {"may write"} | ({"refused"} if interrupted != "load" else set())
+        assert outcomes == {"may write"} | ({"refused"} if interrupted not in ("sample", "load") else set())
 
     calls["sample"](), load()
     in_a_child(work) if not on_disk else work()
@@ -122,17 +123,14 @@ def test_a_handlers_write_in_the_middle_of_add_is_refused_and_spoils_nothing():
     assert refusals and (batch.action.tolist(), batch.reward.tolist(), batch.next_obs.tolist()) == ([1], [5], [2])
 
 
-def test_a_handler_never_waits_for_a_prefetching_thread_that_waits_for_the_store():
+def test_a_handler_never_waits_for_a_prefetching_thread_that_waits_for_its_sampler():
     def work():
         store = one_life([1, 2])
         sampler = mr.AgentSampler(store, selector=mr.Shuffled())
-        with store.rings.lock:  # As in the middle of an add.
+        with parts_of(sampler).drawable.reader.lock:  # As in the middle of a draw.
             batches = sampler.prefetch(1)
             with pytest.raises(RuntimeError, match="cannot wait for a batch"):
                 next(batches)
-            with pytest.raises(RuntimeError, match="cannot wait for a sampler"):
-                while True:  # Until the thread has taken the sampler.
-                    sampler.state_dict()
             batches.close()
 
     in_a_child(work)
@@ -172,16 +170,17 @@ def test_threads_may_fork_at_once_while_others_use_the_stores():
 @pytest.mark.parametrize("on_disk", [False, True])
 def test_a_fork_does_not_wait_for_ever_for_a_thread_that_waits_for_it(tmp_path, on_disk):
     store = one_life([1, 2], path=tmp_path if on_disk else None)
+    sampler = mr.AgentSampler(store)
     has_lock, has_forked = threading.Event(), threading.Event()
 
     def hold():
-        with store.rings.lock:
+        with parts_of(sampler).drawable.reader.lock:
             has_lock.set()
             has_forked.wait(100)
 
     def read(_):
         signal.alarm(100)
-        assert mr.AgentSampler(store).all().next_obs.tolist() == [2]
+        assert sampler.all().next_obs.tolist() == [2]
 
     (thread := threading.Thread(target=hold)).start()
     has_lock.wait()

@@ -40,7 +40,9 @@ def test_samplers_copies_and_checkpoints_see_the_values_that_were_added(turn_bas
 
     for store in (play.store, pickle.loads(pickle.dumps(play.store)), *loaded):
         compare_samplers(store, play.log, history=2, n_step=2)
-    assert [{type(storage) for storage in store.rings.storages.values()} == {Inverted} for store in loaded] == [1, 0]
+    assert [
+        {type(storage) for storage in store.rings.storages.by_table.values()} == {Inverted} for store in loaded
+    ] == [1, 0]
 
 
 def test_a_full_store_takes_no_more_memory_and_survives_a_failed_put():

@@ -185,6 +185,5 @@ class ReplayBuffer(buffers.ReplayBuffer):
         rows = np.zeros(in_window.shape, ROW)
         rows["lane"] = batch.lane[:, None]
         rows["count"] = count_of(batch.index, 1, self.n_envs)[:, None] + offsets * in_window
-        with self.store.rings.lock:
-            rewards = self.store.rings.headers(rows.ravel())["reward"].reshape(rows.shape)
+        rewards = self.store.rings.headers(rows.ravel())["reward"].reshape(rows.shape)
         return ((env.normalize_reward(rewards) * in_window) @ self.gamma**offsets).astype(np.float32)

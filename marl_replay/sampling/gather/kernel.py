@@ -117,6 +117,7 @@ _PLACE = np.dtype(
         ("header", np.int64),  # The address of the row's.
         ("stride", np.int64),  # Between headers.
         ("limit", np.int64),  # The most steps of the window, or -1 for a cell without a row.
+        ("open_steps", np.int64),  # The steps from here to the newest row, if its life is open. Otherwise 0.
         ("row", np.int64),  # The position among the agent's rows.
         ("next_row", np.int64),
         ("age", np.int64),  # The steps into the life, or -1 where there is no observation.
@@ -151,6 +152,7 @@ def _locate(rings: RingArrays, plan: PlanArrays, only: int, cells: Records, plac
         place.header = headers.address + row * headers.stride
         place.stride = headers.stride
         place.limit = min(cell.limit, cursor.head - 1 - cell.count)
+        place.open_steps = (cursor.head - 1 - cell.count) * cursor.alive
 
     # One line of every row before a second of any: the processor then looks up their pages side by side.
     for offset in range(-plan.reach_back, plan.reach_on + 63, 64):
@@ -189,6 +191,8 @@ def _walk(plan: PlanArrays, ring_size: int, out: int, cell: int, team_cell: int,
             address += move * place.stride
             if steps >= place.limit or terminated or truncated:
                 break
+        if truncated and steps == place.open_steps and header_at(address).age:  # That has happened since.
+            truncated = False
         next_age = age + steps
         if not acts:  # The agent sits out its team's step, but may join at the window's end.
             age = -1

@@ -10,7 +10,7 @@ import numpy as np
 from marl_replay.batch import BatchLayout
 from marl_replay.common import names_in_words
 from marl_replay.kernels import number_code
-from marl_replay.rings import Rings
+from marl_replay.rings import Reader
 from marl_replay.sampling.gather import kernel
 from marl_replay.sampling.options import Options
 from marl_replay.schema import LARGE, MASK, Column, MaskSpec, SpaceSpec, Table, partition
@@ -73,10 +73,10 @@ class BatchOutputs:
     """
 
     def __init__(
-        self, rings: Rings, layout: BatchLayout, options: Options, request: Request, with_agent_index: bool
+        self, reader: Reader, layout: BatchLayout, options: Options, request: Request, with_agent_index: bool
     ) -> None:
-        self.rings = rings
-        self.schema = rings.schema
+        self.reader = reader
+        self.schema = reader.schema
         self.layout = layout
         self.options = options
         self.request = request
@@ -210,7 +210,7 @@ class BatchOutputs:
                     self._copies[agents[member]].append((copy, output, position if self.layout.agent_axis else 0))
 
     def _copy(self, agent: int, column: Column, mode: int, frames: int | None, lag: int) -> np.ndarray:
-        stored = self.rings.arrays.columns[agent]
+        stored = self.reader.arrays.columns[agent]
         copy = np.zeros((), kernel.COPY)
         copy["mode"] = mode
         copy["source"] = stored[column.number]["address"]

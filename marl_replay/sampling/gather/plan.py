@@ -35,9 +35,10 @@ class GatherPlan:
         self.shape = shape
         self.time = math.prod(shape[1:])
         self._device = device
-        self._rings = outputs.rings
+        self._reader = outputs.reader
         shapes = [out.agents + shape[: 1 if out.per_draw else 2] + out.shape for out in outputs.outputs]
         self._block = BlockLayout(shapes, [out.dtype for out in outputs.outputs])
+        self.nbytes = self._block.nbytes
         pools = 1 if outputs.layout.joint else len(outputs.positions)
         _check_size(shape, self._block.nbytes + pools * math.prod(shape) * PICK.itemsize)
 
@@ -51,7 +52,7 @@ class GatherPlan:
 
         largest = max(column.leaf.nbytes for agent in outputs.agents for column in outputs.schema.columns[agent])
         blank = np.zeros(largest + HEADER.itemsize, np.uint8)
-        owners = (blank, *self._rings.arrays.owners)
+        owners = (blank, *self._reader.arrays.owners)
         self._arrays = self._plan_arrays(owners, plain)
         self._compressed = [leaf for leaf in outputs.indirect if leaf.tables[0].compressed]
         large = [leaf for leaf in outputs.indirect if not leaf.tables[0].compressed]
@@ -119,9 +120,9 @@ class GatherPlan:
         return memory, self._block.cut(memory), staged
 
     def fill(self, block: Block, picks: Picks, cells: Picks, goals: np.ndarray, first_draw: int = 0) -> None:
-        """Copy the draws from `first_draw` on. With compressed values, they must be all. Hold the store's lock."""
+        """Copy the draws from `first_draw` on. With compressed values, they must be all."""
         memory, arrays, _ = block
-        kernel.gather.run(self._rings.arrays, self._arrays, picks, cells, goals, first_draw, memory, arrays)
+        kernel.gather.run(self._reader.arrays, self._arrays, picks, cells, goals, first_draw, memory, arrays)
         if self._large is not None:
             copy_large.run(self._large, first_draw * self.time, cells.shape[1], memory, arrays)
         for leaf in self._compressed:
@@ -147,10 +148,10 @@ class GatherPlan:
 
     def _expand(self, leaf: Indirect, keys: np.ndarray, out: np.ndarray) -> None:
         if all(table is leaf.tables[0] for table in leaf.tables):
-            self._rings.values_of_keys(leaf.tables[0], keys, out)
+            self._reader.storages.values_of_keys(leaf.tables[0], keys, out)
             return
         for position, table in enumerate(leaf.tables):  # Agents of different groups have different tables.
-            self._rings.values_of_keys(table, keys[position, ...], out[position])
+            self._reader.storages.values_of_keys(table, keys[position, ...], out[position])
 
     def _compose(self, parts: list[Part], arrays: Sequence[Any]) -> Tree:
         def build(part: Part, leaves: list[Any]) -> Tree:

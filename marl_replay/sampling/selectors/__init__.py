@@ -3,7 +3,13 @@
 from marl_replay.sampling.selectors.each_pool import EachPool
 from marl_replay.sampling.selectors.priority import Prioritized, Priority, importance_weights
 from marl_replay.sampling.selectors.recent import Recent
-from marl_replay.sampling.selectors.selection import FOREIGN_INDEX, NO_PRIORITIES, Selection, checked_update
+from marl_replay.sampling.selectors.selection import (
+    FOREIGN_INDEX,
+    NO_PRIORITIES,
+    Selection,
+    checked_update,
+    replace_at_risk,
+)
 from marl_replay.sampling.selectors.selector import Selector
 from marl_replay.sampling.selectors.shuffled import Shuffled
 from marl_replay.sampling.selectors.steps import Steps
@@ -27,4 +33,5 @@ __all__ = [
     "Uniform",
     "checked_update",
     "importance_weights",
+    "replace_at_risk",
 ]

@@ -1,25 +1,19 @@
 """Choosing with a user's `Selector`: one copy for each pool, and nothing that it returns is trusted."""
 
-import contextlib
 import copy
-import os
-import threading
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from marl_replay.rings import Overwritten
 from marl_replay.sampling.drawable import DrawableSteps
 from marl_replay.sampling.indices import as_index, not_drawable
+from marl_replay.sampling.picks import Picks
 from marl_replay.sampling.randomness import RandomStream
-from marl_replay.sampling.selectors.selection import Fetch, Fetched, Selection
+from marl_replay.sampling.selectors.selection import MOST_REPLACEMENTS, Fetch, Fetched, Selection
 from marl_replay.sampling.selectors.selector import Selector
 from marl_replay.sampling.selectors.steps import Steps
 from marl_replay.schema import to_numpy
-
-_TRIES_WITHOUT_LOCK = 3
-"""If a writer overwrites selected steps this often in one draw, it has to wait for the next try."""
-_NO_LOCK = contextlib.nullcontext()
 
 
 class EachPool(Selection):
@@ -29,36 +23,52 @@ class EachPool(Selection):
         self.learns = hasattr(selector, "update")
         self._name = type(selector).__name__
         self._returned = f"What {self._name}.select returned"
-        # Selectors run outside the store's lock, so they see a twin that no other thread refreshes.
-        self._shown = drawable.twin()
-        self._locks: dict[int, Any] = {}
+        self._shown = drawable.twin()  # It stays as it is if a selector calls its own sampler.
 
-    @property
-    def lock(self) -> contextlib.AbstractContextManager[object]:
-        """Each process has its own, since a fork may come while another thread holds the parent's."""
-        process = os.getpid()
-        lock = self._locks.get(process) or self._locks.setdefault(process, threading.RLock())
-        return _without_waiting(lock) if self.drawable.rings.backend.is_locked_here() else lock
-
-    def draw(self, batch_size: int, fetch: Fetch[Fetched]) -> Fetched:
-        store_lock = self.drawable.rings.lock
-        index = np.empty((self.drawable.pools, batch_size), np.int64)
+    def draw(self, batch_size: int, fetch: Fetch[Fetched], back: int) -> Fetched:
+        """What was selected in one attempt stays selected in the next, if it is still there."""
+        reader = self.reader
+        index = np.full((self.drawable.pools, batch_size), -1)
         weights: dict[int, np.ndarray] = {}
-        missing: np.ndarray | None = None
-        with self.lock:
-            for tries in range(_TRIES_WITHOUT_LOCK + 1):
-                with store_lock if tries >= _TRIES_WITHOUT_LOCK else _NO_LOCK:
-                    with store_lock:
-                        self._shown.require_steps()
-                    self._select(index, weights, missing)
-                    with store_lock:
-                        self.drawable.refresh()
-                        picks, all_found = self.drawable.look_up(index)
-                        if all_found:
-                            return fetch(picks, _all_weights(weights, index.shape) if weights else None)
-                self._refuse_never_shown(index, missing)
-                missing = picks["count"] < 0
-        raise AssertionError("Nothing can be overwritten while the store's lock is held.")
+        is_first_attempt = True
+
+        def select_and_fetch() -> Fetched:
+            nonlocal is_first_attempt
+            self._shown.require_steps()
+            if is_first_attempt:
+                self._select(index, weights, None)
+                is_first_attempt = False
+                picks = self._shown_picks(index)
+            else:
+                picks = self._select_again(index, weights, back)
+            reader.refresh_within_attempt()  # A selector may take long, or write.
+            self.drawable.catch_up()
+            if self.drawable.version != self._shown.version:
+                picks, all_found = self.drawable.look_up(index)
+                if not all_found:
+                    raise Overwritten
+            return fetch(picks, _all_weights(weights, index.shape) if weights else None)
+
+        return reader.attempt(select_and_fetch)
+
+    def _select_again(self, index: np.ndarray, weights: dict[int, np.ndarray], back: int) -> Picks:
+        """Replace the steps that are gone, and those that are about to go."""
+        picks, _ = self._shown.look_up(index)
+        for _ in range(MOST_REPLACEMENTS):
+            missing = picks["count"] < 0
+            if self.reader.margin:
+                missing.flat[self.reader.at_risk(picks, back)] = True
+            if not missing.any():
+                break
+            self._select(index, weights, missing)
+            picks = self._shown_picks(index)
+        return picks
+
+    def _shown_picks(self, index: np.ndarray) -> Picks:
+        picks, all_found = self._shown.look_up(index)
+        if not all_found:
+            raise not_drawable(self._returned, index, picks, self._shown.arrays.stride)
+        return picks
 
     def _select(self, index: np.ndarray, weights: dict[int, np.ndarray], missing: np.ndarray | None) -> None:
         """Fill `index` and the pools' `weights` where they are `missing`, or everywhere."""
@@ -87,13 +97,6 @@ class EachPool(Selection):
             raise ValueError(f"{self._name}.select returned a weight that is not a finite float32.")
         return weight
 
-    def _refuse_never_shown(self, index: np.ndarray, is_new: np.ndarray | None) -> None:
-        """Raise if the last try chose what was not among its steps. An earlier try's choice may be gone by now."""
-        picks, _ = self._shown.look_up(index)
-        is_new = np.ones(index.shape, bool) if is_new is None else is_new
-        if (picks["count"][is_new] < 0).any():
-            raise not_drawable(self._returned, index[is_new], picks[is_new], self._shown.arrays.stride)
-
     def update(self, index: np.ndarray, errors: np.ndarray) -> None:
         if not self.learns:
             raise ValueError(
@@ -101,7 +104,7 @@ class EachPool(Selection):
             )
         self.check_update(index, errors)
         pools = self.drawable.pool_of(index)
-        with self.lock:
+        with self.reader.lock:
             for pool in np.unique(pools).tolist():
                 self.selectors[pool].update(index[pools == pool], errors[pools == pool])
 
@@ -127,17 +130,6 @@ class EachPool(Selection):
         for selectors in (copy.deepcopy(self.selectors), self.selectors):  # The copies find any fault first.
             for selector, own in zip(selectors, saved["states"], strict=True):
                 selector.load_state_dict(copy.deepcopy(own))
-
-
-@contextlib.contextmanager
-def _without_waiting(lock: Any) -> Iterator[None]:
-    """For a thread that has the store's lock already. The thread that has this lock may be waiting for that one."""
-    if not lock.acquire(blocking=False):
-        raise RuntimeError("A signal handler or a callback cannot wait for a sampler in the middle of another call.")
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 def _all_weights(weights: dict[int, np.ndarray], shape: tuple[int, ...]) -> np.ndarray:

@@ -9,10 +9,17 @@ import numpy as np
 from marl_replay.common import number_between
 from marl_replay.kernels import ArrayOf, kernel
 from marl_replay.sampling.drawable import DrawableSteps, ranges
-from marl_replay.sampling.picks import PICK
+from marl_replay.sampling.picks import PICK, Picks
 from marl_replay.sampling.randomness import RandomStream
 from marl_replay.sampling.selectors import sum_tree
-from marl_replay.sampling.selectors.selection import BAD_ERRORS, FOREIGN_INDEX, Fetch, Fetched, Selection
+from marl_replay.sampling.selectors.selection import (
+    BAD_ERRORS,
+    FOREIGN_INDEX,
+    Fetch,
+    Fetched,
+    Selection,
+    replace_at_risk,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,33 +54,44 @@ class Prioritized(Selection):
         return self._trees.highest
 
     def _catch_up(self) -> None:
-        self.drawable.refresh()
+        self.drawable.catch_up()
         if self._version != self.drawable.version:
             sum_tree.enter_steps.run(self._trees, self.drawable.arrays)
             self._version = self.drawable.version
 
     def totals(self) -> np.ndarray:
         """For each pool, the sum of its priorities."""
-        with self.lock:
+        with self.reader.lock:
+            self.reader.refresh()
             self._catch_up()
             return self._trees.nodes[:, -8:].sum(1)
 
-    def draw(self, batch_size: int, fetch: Fetch[Fetched]) -> Fetched:
-        drawable = self.drawable
-        picks = np.empty((drawable.pools, batch_size), PICK)
-        priorities = np.empty(picks.shape)
-        with drawable.rings.lock:
-            drawable.require_steps()
+    def draw(self, batch_size: int, fetch: Fetch[Fetched], back: int) -> Fetched:
+        def pick_and_fetch() -> Fetched:
+            self.drawable.require_steps()
             self._catch_up()
-            sum_tree.draw_leaves.run(self._trees, drawable.arrays, self.random.state, picks, priorities)
+            picks, priorities = self._pick(batch_size)
+            if self.reader.margin:
+                replace_at_risk(self.reader, back, self._pick, picks, priorities)
             return fetch(picks, importance_weights(priorities, self.beta))
+
+        return self.reader.attempt(pick_and_fetch)
+
+    def _pick(self, n: int) -> tuple[Picks, np.ndarray]:
+        """Also returns their priorities."""
+        picks = np.empty((self.drawable.pools, n), PICK)
+        priorities = np.empty(picks.shape)
+        draw_leaves = sum_tree.draw_leaves.run_for(picks.size)
+        draw_leaves(self._trees, self.drawable.arrays, self.random.state, picks, priorities)
+        return picks, priorities
 
     def update(self, index: np.ndarray, errors: np.ndarray) -> None:
         options = self.options
         updates = np.empty(len(index), sum_tree.UPDATE)
-        with self.drawable.rings.lock:
+        with self.reader.lock:
+            self.reader.refresh()
             self._catch_up()
-            fault = sum_tree.set_priorities.run(
+            fault = sum_tree.set_priorities.run_for(len(index))(
                 self._trees, self.drawable.arrays, index, errors, options.alpha, options.epsilon, updates
             )
         if fault:
@@ -87,23 +105,27 @@ class Prioritized(Selection):
 
     def priorities(self, index: np.ndarray) -> np.ndarray:
         """Of any int64 values. It is 0 for those that name no drawable step."""
+        with self.reader.lock:
+            self.reader.refresh()
+            return self._noted_priorities(index)
+
+    def _noted_priorities(self, index: np.ndarray) -> np.ndarray:
         priorities = np.empty(index.size)
-        with self.lock:
-            self._catch_up()
-            sum_tree.get_priorities.run(self._trees, self.drawable.arrays, index.reshape(-1), priorities)
+        self._catch_up()
+        sum_tree.get_priorities.run(self._trees, self.drawable.arrays, index.reshape(-1), priorities)
         return priorities.reshape(index.shape)
 
     def draw_among(self, candidates: list[np.ndarray], batch_size: int) -> tuple[np.ndarray, np.ndarray]:
-        """Draw from some drawable steps of each pool. Returns their index and weights, `[pools, batch_size]`."""
+        """Draw from some drawable steps of each pool. Returns their index and priorities, `[pools, batch_size]`."""
         index = np.empty((len(candidates), batch_size), np.int64)
         priorities = np.empty(index.shape)
         for pool, own in enumerate(candidates):
-            own_priorities = self.priorities(own)
+            own_priorities = self._noted_priorities(own)
             totals = own_priorities.cumsum()
             chosen = totals[:-1].searchsorted(self.random.fractions(batch_size) * totals[-1], side="right")
             index[pool] = own[chosen]
             priorities[pool] = own_priorities[chosen]
-        return index, importance_weights(priorities, self.beta)
+        return index, priorities
 
     def _leaves(self, rings: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return sum_tree.leaf_of(rings, counts, self.drawable.arrays.rings_per_pool, self._trees.ring_size)
@@ -152,7 +174,7 @@ class Prioritized(Selection):
 def importance_weights(priorities: np.ndarray, beta: float) -> np.ndarray:
     """float32 `[pools, n]`, from float64 priorities of that shape. Each pool's are against its own least priority."""
     weights = np.empty(priorities.shape, np.float32)
-    _weigh.run(priorities, beta, weights)
+    _weigh.run_for(priorities.size)(priorities, beta, weights)
     return weights
 
 

@@ -1,12 +1,12 @@
 """The interface through which a sampler chooses steps, whatever chooses them."""
 
 import abc
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
+from marl_replay.rings import Reader
 from marl_replay.sampling.drawable import DrawableSteps
 from marl_replay.sampling.picks import Picks
 from marl_replay.sampling.randomness import RandomStream
@@ -16,6 +16,7 @@ Fetched = TypeVar("Fetched")
 Fetch: TypeAlias = Callable[[Picks, np.ndarray | None], Fetched]
 """Gathers picks, and gives them these weights, `[pools, n]`, if any."""
 
+MOST_REPLACEMENTS = 12
 NO_PRIORITIES = "This sampler has no priorities: build it with priority=mr.Priority()."
 FOREIGN_INDEX = (
     "index holds a value that is not from this sampler's batches, or the -1 of a rollout's padding. "
@@ -25,7 +26,7 @@ BAD_ERRORS = "errors holds a NaN, or an infinite or overflowing value. No priori
 
 
 class Selection(abc.ABC):
-    """Chooses steps for all pools of one sampler. Any thread may call it, and it takes the locks that it needs."""
+    """Chooses steps for all pools of one sampler. Any thread may call it, and it takes the reader's lock."""
 
     learns = False
     """Whether it has a use for `update`."""
@@ -33,22 +34,19 @@ class Selection(abc.ABC):
     def __init__(self, drawable: DrawableSteps, random: RandomStream) -> None:
         self.drawable = drawable
         self.random = random
-
-    @property
-    def lock(self) -> AbstractContextManager[object]:
-        """While it is held, no draw or update runs. Take it before the store's lock, never after."""
-        return self.drawable.rings.lock
+        self.reader = drawable.reader
 
     def has_steps(self) -> bool:
         """Whether every pool has a drawable step just now."""
-        drawable = self.drawable
-        with drawable.rings.lock:
-            drawable.refresh()
-            return drawable.least > 0
+        with self.reader.lock:
+            self.drawable.refresh()
+            return self.drawable.least > 0
 
     @abc.abstractmethod
-    def draw(self, batch_size: int, fetch: Fetch[Fetched]) -> Fetched:
-        """Pick `batch_size` steps in each pool, and `fetch` them under the store's lock, with `drawable` fresh.
+    def draw(self, batch_size: int, fetch: Fetch[Fetched], back: int) -> Fetched:
+        """Pick `batch_size` steps in each pool, and `fetch` them in an attempt of the reader.
+
+        `fetch` reads up to so many rows `back` from a pick.
 
         Raises:
             NotEnoughData: a pool has nothing to draw.
@@ -76,6 +74,22 @@ class Selection(abc.ABC):
         """Take its entries from a sampler's `state_dict`, or raise and change nothing."""
         if "selector" in state:
             raise ValueError("it is of a sampler with a selector")
+
+
+def replace_at_risk(
+    reader: Reader, back: int, pick: Callable[[int], Sequence[np.ndarray]], *chosen: np.ndarray
+) -> None:
+    """Choose again those that a writer is about to overwrite.
+
+    `chosen` are picks, and any further arrays of that shape. `pick(n)` gives more of each, `[pools, n]`.
+    """
+    for _ in range(MOST_REPLACEMENTS):
+        pools, places = np.divmod(reader.at_risk(chosen[0], back), chosen[0].shape[1])
+        if not len(pools):
+            return
+        ranks = np.arange(len(pools)) - pools.searchsorted(pools)
+        for old, new in zip(chosen, pick(int(ranks.max()) + 1), strict=True):
+            old[pools, places] = new[pools, ranks]
 
 
 def checked_update(index: Any, errors: Any) -> tuple[np.ndarray, np.ndarray]:

@@ -12,7 +12,7 @@ class Selector(abc.ABC):
     """Chooses the steps of `sample` and `sample_sequences`. Pass one to a sampler as `selector=`.
 
     The sampler makes a deep copy for each pool (each agent, on an `IndependentSampler`), and lists them in
-    `sampler.selectors`. It calls them one at a time, and as a rule outside the store's lock.
+    `sampler.selectors`. It calls them one at a time, and no writer waits for them.
 
     A subclass may also define:
     - `update(index, errors)`, which `update_priorities` calls with flat arrays of the pool's own steps;

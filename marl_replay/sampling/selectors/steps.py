@@ -62,7 +62,7 @@ class Steps:
         if type(positions) is not np.ndarray or positions.dtype.kind != "i":
             positions = self._as_positions(positions)
         index = positions.astype(np.int64, order="C")
-        if not _find_steps.run(self._drawable.arrays, self._pool, self._totals, index.reshape(-1)):
+        if not _find_steps.run_for(index.size)(self._drawable.arrays, self._pool, self._totals, index.reshape(-1)):
             outside = positions[(positions < -self._size) | (positions >= self._size)]
             raise IndexError(f"Position {outside.flat[0]} is not among these {self._size} steps.")
         return index[()]

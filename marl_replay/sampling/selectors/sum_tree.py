@@ -51,7 +51,7 @@ class SumTrees(Bound):
 
 def empty_trees(steps: DrawableSteps) -> SumTrees:
     drawable = steps.arrays
-    ring_size = steps.rings.schema.ring_size
+    ring_size = steps.reader.schema.ring_size
     rings = len(drawable.by_ring)
     pools = rings // drawable.rings_per_pool
     sizes = [_in_eights(drawable.rings_per_pool * ring_size)]
@@ -167,6 +167,10 @@ def draw_leaves(
         own = picks[pool]
         mass = priorities[pool]
         total = _sum_of_eight(tree + 8 * levels[-2])
+        if not total:  # A signal handler has used the sampler just now, so this attempt will not count.
+            for pick in own:
+                set_pick(pick, drawable, pool * drawable.rings_per_pool, -1)
+            continue
         for i in range(len(own)):
             state, fraction = advance(state)
             own[i].count = 0

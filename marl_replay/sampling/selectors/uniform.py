@@ -5,18 +5,25 @@ import numpy as np
 from marl_replay.kernels import kernel, prefetch, unsigned
 from marl_replay.sampling.picks import PICK, Picks
 from marl_replay.sampling.randomness import RandomState, advance
-from marl_replay.sampling.selectors.selection import Fetch, Fetched, Selection
+from marl_replay.sampling.selectors.selection import Fetch, Fetched, Selection, replace_at_risk
 from marl_replay.sampling.spans import DrawableArrays, bit_address, bit_of, count_of_step, find_total, set_pick
 
 
 class Uniform(Selection):
-    def draw(self, batch_size: int, fetch: Fetch[Fetched]) -> Fetched:
-        drawable = self.drawable
-        picks = np.empty((drawable.pools, batch_size), PICK)
-        with drawable.rings.lock:
-            drawable.require_steps()
-            _draw.run(drawable.arrays, self.random.state, picks)
+    def draw(self, batch_size: int, fetch: Fetch[Fetched], back: int) -> Fetched:
+        def pick_and_fetch() -> Fetched:
+            self.drawable.require_steps()
+            picks = self._pick(batch_size)
+            if self.reader.margin:
+                replace_at_risk(self.reader, back, lambda n: [self._pick(n)], picks)
             return fetch(picks, None)
+
+        return self.reader.attempt(pick_and_fetch)
+
+    def _pick(self, n: int) -> Picks:
+        picks = np.empty((self.drawable.pools, n), PICK)
+        _draw.run_for(picks.size)(self.drawable.arrays, self.random.state, picks)
+        return picks
 
 
 @kernel
@@ -32,6 +39,10 @@ def _draw(drawable: DrawableArrays, random: RandomState, picks: Picks) -> None:
         totals = by_ring.rows_up_to if draws_rows else by_ring.steps_up_to
         total = last.rows_up_to if draws_rows else last.steps_up_to
         kept = 0
+        if not last.steps_up_to:  # A signal handler has used the sampler just now, so this attempt will not count.
+            for pick in own:
+                set_pick(pick, drawable, pool * size, -1)
+            continue
         while kept < len(own):
             missing = own[kept:]
             for i in range(len(missing)):

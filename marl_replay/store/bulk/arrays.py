@@ -81,9 +81,8 @@ def read_arrays(arrays: Arrays, new_store: Callable[..., Any], options: dict[str
     rings: Rings = store.rings
     source = _ArraySource(schema, fields, extras)
     try:
-        with rings.lock_for_writing():
-            rings.adopt_masks(schema.info_masks)
-            write_lives(rings, placement, source, arrays.progress)
+        with rings.beginning(lambda: schema.info_masks) as writer:
+            write_lives(rings, writer, placement, source, arrays.progress)
     except BaseException as error:
         discard_on_disk(rings)
         if isinstance(error, ValueError):  # A commit does not know which row it has refused.

@@ -2,13 +2,14 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from marl_replay.common import names_in_words
-from marl_replay.rings import END, LIFE, ROW, Lives, Rings, capture, restore
+from marl_replay.files import scratch_for
+from marl_replay.rings import END, LIFE, ROW, Lives, Reader, Rings, Writer, capture, restore
 from marl_replay.schema import LABELS, MASK, Agent, Schema, SpaceSpec, Tree, convert, copied, map_tree, refusal
 from marl_replay.store.bulk.fitting import fitted
 from marl_replay.store.bulk.placing import Placement, place
@@ -22,30 +23,50 @@ def extend(rings: Rings, source: Rings | Iterable[Episode], fill: Mapping[str, T
     """See `Store.extend`."""
     fill = _checked_fill(rings.schema, fill)
     if not isinstance(source, Rings):
-        episodes = _listed(source)  # The user's iterator runs outside any lock.
-        with rings.lock_for_writing():
-            return _from_episodes(rings, episodes, fill)
-    other = restore(capture(rings)) if source is rings else source
-    # Always in the same order, so that two stores can be extended with each other at the same time.
-    locks = {rings.identity: rings.lock_for_writing(), other.identity: other.lock}
+        return _from_episodes(rings, _listed(source), fill)
+    other = restore(capture(rings)) if source.identity == rings.identity else source
     with contextlib.ExitStack() as stack:
-        for identity in sorted(locks):
-            stack.enter_context(locks[identity])
-        return _from_store(rings, other, fill)
+        # Always in the same order, so that two stores can be extended with each other at the same time.
+        if rings.identity < other.identity:
+            stack.enter_context(_keeping_free_lanes(rings))
+        return _from_store(rings, stack.enter_context(_standing_still(other)), fill)
 
 
-def _from_store(rings: Rings, other: Rings, fill: dict[str, Tree]) -> int:
+@contextlib.contextmanager
+def _standing_still(rings: Rings) -> Iterator[Reader]:
+    """The source's writers wait. Where this process cannot make them, it reads a copy."""
+    reader = Reader(rings)
+    with reader.lock, contextlib.ExitStack() as stack:
+        if rings.may_write:
+            stack.enter_context(rings.keeping(np.arange(rings.schema.lanes)))
+        elif rings.backend.is_shared:
+            stack.enter_context(reader.detached(scratch_for(rings, None)))
+        reader.refresh()
+        if reader.is_detached:
+            reader.recount(np.arange(rings.schema.lanes))
+        yield reader
+
+
+@contextlib.contextmanager
+def _keeping_free_lanes(rings: Rings) -> Iterator[None]:
+    """Those without an open life. Other lanes' writers go on."""
+    rings.writer()
+    with rings.keeping(np.flatnonzero(~rings.cursors["alive"].any(1))):
+        yield
+
+
+def _from_store(rings: Rings, other: Reader, fill: dict[str, Tree]) -> int:
     _check_turns(rings.schema, other.schema.turn_based)
     lives = held_lives(other)
     numbers = [_number_of(rings.schema, agent) for agent in other.schema.agents]
     lives["agent"] = np.array(numbers)[lives["agent"]]
-    masks = zip(other.schema.agents, other.schema.specs["mask"], strict=True)
-    _prepare(rings, {agent: spec.build(spec.blank((1,))) for agent, spec in masks if spec}, has_steps=len(lives) > 0)
-    steps = _copy(rings, lives, _StoreSource(rings.schema, other, fill))
-    if steps < other.steps_held:
-        left_out = f"{other.steps_held - steps} of its {other.steps_held} steps"
+    specs = zip(other.schema.agents, other.schema.specs["mask"], strict=True)
+    masks = {agent: spec.build(spec.blank((1,))) for agent, spec in specs if spec}
+    steps = _copy(rings, lives, masks, lambda schema: _StoreSource(schema, other, fill))
+    held = int(other.cursors["steps_held"][:, 0].sum())
+    if steps < held:
         problem = "The source has episodes whose start is overwritten or cleared"
-        warnings.warn(f"{problem}. They were left out: {left_out}.", stacklevel=_CALLER)
+        warnings.warn(f"{problem}. They were left out: {held - steps} of its {held} steps.", stacklevel=_CALLER)
     return steps
 
 
@@ -66,35 +87,47 @@ def _from_episodes(rings: Rings, episodes: list[Episode], fill: dict[str, Tree])
             rows[agent] += len(life)
             by_agent.setdefault(agent, []).append(life)
     masks = {life.agent: life.action_mask for own in by_agent.values() for life in own if life.action_mask is not None}
-    _prepare(rings, masks, has_steps=bool(entries))
-    return _copy(rings, np.array(entries, LIFE), _EpisodeSource(rings.schema, by_agent, fill))
+    return _copy(rings, np.array(entries, LIFE), masks, lambda schema: _EpisodeSource(schema, by_agent, fill))
 
 
-def _copy(rings: Rings, lives: Lives, source: Source) -> int:
-    if not len(lives):
-        return 0
+def _copy(rings: Rings, lives: Lives, masks: Mapping[Agent, Tree], source_for: Callable[[Schema], Source]) -> int:
+    """`masks` are like those of the lives, with one leading axis."""
+    with _keeping_free_lanes(rings):
+        if not len(lives):
+            return 0
+        free_lanes = np.flatnonzero(rings.kept_here() & ~rings.cursors["alive"].any(1))
+        if not len(free_lanes):
+            raise refusal(
+                "Every lane has an open episode, so there is none to copy into. End one with store.end(lane=)"
+            )
+        with rings.beginning(lambda: rings.schema.masks_like(masks, lead=1)) as writer:
+            schema = rings.schema
+            if lost := [agent for agent in masks if agent not in schema.info_masks]:
+                raise refusal(
+                    f"The source has an {MASK} of {names_in_words(lost)}, but the store's first begin had none"
+                )
+            source = source_for(schema)
+            rows_written = rings.cursors["head"][free_lanes].sum(1)
+            placement = place(lives, len(schema.agents), schema.turn_based, free_lanes, rows_written)
+            check_lives(schema, placement, source)
+            return _write(rings, writer, placement, source)
+
+
+def _write(rings: Rings, writer: Writer, placement: Placement, source: Source) -> int:
     schema = rings.schema
-    free_lanes = np.flatnonzero(~rings.cursors["alive"].any(1))
-    placement = place(
-        lives, len(schema.agents), schema.turn_based, free_lanes, rings.cursors["head"][free_lanes].sum(1)
-    )
-    check_lives(schema, placement, source)
     if placement.most_rows > schema.ring_size and not rings.sends_writes:
         sizes = f"it needs a capacity of {placement.most_rows * schema.lanes}, but the store has {schema.capacity}"
-        warnings.warn(f"The copy overwrites its own oldest episodes: {sizes}.", stacklevel=_CALLER + 1)
-    before = rings.steps_ever
+        warnings.warn(f"The copy overwrites its own oldest episodes: {sizes}.", stacklevel=_CALLER + 2)
+    lanes = np.unique(placement.lanes)
+    before = rings.cursors["steps_ever"][lanes, 0].sum()
     try:
-        write_lives(rings, placement, source)
+        write_lives(rings, writer, placement, source)
     except BaseException:
-        _truncate_interrupted(rings, placement)
+        for lane in lanes.tolist():
+            if any(rings.alive(lane)) and not rings.backend.refusal:
+                rings.commit_without_values(END, np.array([lane]))
         raise
-    return rings.steps_ever - before
-
-
-def _truncate_interrupted(rings: Rings, placement: Placement) -> None:
-    for lane in np.unique(placement.lanes).tolist():
-        if any(rings.alive(lane)) and not rings.backend.refusal:
-            rings.commit_without_values(END, np.array([lane]))
+    return int(rings.cursors["steps_ever"][lanes, 0].sum() - before)
 
 
 def _listed(source: Any) -> list[Episode]:
@@ -125,20 +158,6 @@ def _number_of(schema: Schema, agent: Agent) -> int:
     return schema.numbers[agent]
 
 
-def _prepare(rings: Rings, masks: Mapping[Agent, Tree], has_steps: bool) -> None:
-    """Refuse a store that cannot take episodes with masks like these, or give it room for them."""
-    if rings.backend.refusal:
-        raise refusal(rings.backend.refusal)
-    if not has_steps:
-        return
-    if rings.cursors["alive"].any(1).all():
-        raise refusal("Every lane has an open episode, so there is none to copy into. End one with store.end(lane=)")
-    if not rings.started:
-        rings.adopt_masks(rings.schema.masks_like(masks, lead=1))
-    if lost := [agent for agent in masks if agent not in rings.schema.info_masks]:
-        raise refusal(f"The source has an {MASK} of {names_in_words(lost)}, but the store's first begin had none")
-
-
 def _completed(schema: Schema, agent: Agent, kind: str, tree: Tree, fill: dict[str, Tree], rows: int) -> Tree:
     """What the source has of one kind of field, as the store declares it."""
     if kind == "state" and tree is None:
@@ -156,7 +175,7 @@ def _completed(schema: Schema, agent: Agent, kind: str, tree: Tree, fill: dict[s
 class _StoreSource:
     """An agent's rows are those that it holds, lane after lane."""
 
-    def __init__(self, schema: Schema, other: Rings, fill: dict[str, Tree]) -> None:
+    def __init__(self, schema: Schema, other: Reader, fill: dict[str, Tree]) -> None:
         self._schema = schema
         self._other = other
         self._fill = fill

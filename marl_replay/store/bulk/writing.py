@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from tqdm import tqdm
 
-from marl_replay.rings import PROGRESS, SOURCE, Lives, Piece, Rings, write_piece
+from marl_replay.rings import PROGRESS, SOURCE, Lives, PendingWrites, Piece, Rings, Writer, write_piece
 from marl_replay.schema import LABELS, Schema, SpaceSpec, array_space, check_action, refusal
 from marl_replay.store.bulk.placing import Placement
 
@@ -76,12 +76,12 @@ def _problem(schema: Schema, agent: int, values: Values, steps: np.ndarray) -> V
     return refusal(f"reward of {name!r} is {bad[0]}, not a finite float32") if len(bad) else None
 
 
-def write_lives(rings: Rings, placement: Placement, source: Source, progress: bool = False) -> None:
-    """Hold `lock_for_writing()`. `progress` shows a bar on a terminal."""
+def write_lives(rings: Rings, writer: Writer, placement: Placement, source: Source, progress: bool = False) -> None:
+    """Keep their lanes. `progress` shows a bar on a terminal."""
     with tqdm(total=int(placement.begins[-1]), unit="row", unit_scale=True, disable=None if progress else True) as bar:
         for start, stop, all_wanted in _pieces(rings.schema, placement):
-            piece = _bind(rings, placement, start, all_wanted, source(all_wanted))
-            write_piece(rings, piece, start, stop)
+            piece = _bind(writer.pending, placement, start, all_wanted, source(all_wanted))
+            write_piece(rings, writer, piece, start, stop)
             bar.update(stop - start)
 
 
@@ -107,8 +107,10 @@ def _pieces(schema: Schema, placement: Placement) -> Iterator[tuple[int, int, li
         yield start, stop, all_wanted
 
 
-def _bind(rings: Rings, placement: Placement, start: int, all_wanted: list[Wanted], all_values: list[Values]) -> Piece:
-    schema = rings.schema
+def _bind(
+    pending: PendingWrites, placement: Placement, start: int, all_wanted: list[Wanted], all_values: list[Values]
+) -> Piece:
+    schema = pending.schema
     agents = np.zeros(len(schema.agents), PROGRESS)
     sources = np.zeros((len(agents), max(map(len, schema.columns))), SOURCE)
     owners: list[np.ndarray] = []
@@ -126,7 +128,7 @@ def _bind(rings: Rings, placement: Placement, start: int, all_wanted: list[Wante
         entries = []
         for kind in LABELS:
             for leaf, column in enumerate(schema.columns_of(wanted.agent, kind)):
-                offset = rings.pending.value_offset(wanted.agent, column)
+                offset = pending.value_offset(wanted.agent, column)
                 rows = locate(values.rows[kind][leaf], wanted.start)
                 finals = locate(values.finals[kind][leaf], first_life) if kind in OBSERVED else (0, 0)
                 entries.append((column.role, column.number, offset, column.leaf.nbytes, *rows, *finals))

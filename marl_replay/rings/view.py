@@ -1,0 +1,102 @@
+"""Reading rows by a set of cursors."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from marl_replay.kernels import Records
+from marl_replay.rings.pending import PendingWrites
+from marl_replay.rings.rows import COLUMN, RingArrays, Rows, take_column
+from marl_replay.rings.storages import Storages
+from marl_replay.schema import HEADER, Column, Schema, Table, Tree
+
+
+class RingView:
+    """The rows that some cursors name. Agents are numbers here.
+
+    Attributes:
+        schema: what the rows hold.
+        tables: the arrays `[agents, capacity]`, by their names in the schema.
+        cursors: `[lanes, agents]` of `CURSOR`.
+        arrays: all that a kernel needs to find a row.
+        storages: the `ColumnStorage` of each compressed table.
+    """
+
+    schema: Schema
+    tables: dict[str, np.ndarray]
+    cursors: Records
+    arrays: RingArrays
+    storages: Storages
+
+    @property
+    def rows_held(self) -> np.ndarray:
+        """`[lanes, agents]`."""
+        return self.cursors["head"] - self.cursors["tail"]
+
+    @property
+    def nbytes_held(self) -> int:
+        """Compressed values count with their keys."""
+        by_agent = self.rows_held.sum(0)
+        return sum(int(by_agent[list(own.agents)].sum()) * own.stored_dtype.itemsize for own in self.schema.tables)
+
+    def headers(self, rows: Rows) -> np.ndarray:
+        """Copies of held rows' headers."""
+        return self._take(0, rows, HEADER)
+
+    def read_column(self, column: Column, rows: Rows) -> np.ndarray:
+        """Copies of one leaf of held rows, whose agents must all have this column."""
+        table = column.table
+        if table.compressed:
+            return self.storages.values_of_keys(table, self._take(column.number, rows, table.stored_dtype))
+        return self._take(column.number, rows, column.leaf.row_dtype)
+
+    def read(self, kind: str, agent: int, rows: Rows) -> Tree:
+        """Copies of one kind of field of held rows, whose agents are laid out like `agent`. None if it has none."""
+        spec = self.schema.specs[kind][agent]
+        return spec and spec.build(self.read_column(column, rows) for column in self.schema.columns_of(agent, kind))
+
+    def _take(self, column_number: int, rows: Rows, dtype: np.dtype) -> np.ndarray:
+        out = np.empty(len(rows), dtype)
+        take_column.run_for(len(rows))(self.arrays, column_number, rows, out.reshape(-1).view(np.uint8))
+        return out
+
+    def filled(self, table: Table) -> Iterator[tuple[int, int, np.ndarray]]:
+        """For each ring of a table: its member, its lane, and a view of its filled rows in the order of memory."""
+        array = self.tables[table.name]
+        starts = self.cursors["start"].T.tolist()
+        sizes = self.rows_held.T.tolist()
+        for member, agent in enumerate(table.agents):
+            for lane, (start, size) in enumerate(zip(starts[agent], sizes[agent], strict=True)):
+                yield member, lane, array[member][start : start + size]
+
+    def recount(self, lanes: np.ndarray) -> None:
+        """Count the held steps of these lanes anew."""
+        schema = self.schema
+        for lane in lanes.tolist():
+            by_agent = []
+            for agent, cursor in enumerate(self.cursors[lane]):
+                table = schema.records[agent]
+                ring = self.tables[table.name][table.member(agent)][cursor["start"] :]
+                by_agent.append(ring["header"]["is_step"][: cursor["head"] - cursor["tail"]])
+            steps = np.concatenate(by_agent) if schema.turn_based else np.any(by_agent, axis=0)
+            self.cursors["steps_held"][lane, 0] = np.count_nonzero(steps)
+
+
+def column_addresses(tables: Mapping[str, Any], pending: PendingWrites) -> np.ndarray:
+    """`RingArrays.columns`. `tables[name][member]` are that member's rows."""
+    schema = pending.schema
+
+    def address(table: Table, agent: int, field: str) -> int:
+        return tables[table.name][table.member(agent)].ctypes.data + table.offset(field)
+
+    entries = np.zeros((len(schema.agents), 1 + max(map(len, schema.columns))), COLUMN)
+    for agent, columns in enumerate(schema.columns):
+        record = schema.records[agent]
+        entries[agent, 0] = (address(record, agent, "header"), record.dtype.itemsize, HEADER.itemsize, 0, 0)
+        for column in columns:
+            stride = column.table.stored_dtype.itemsize
+            nbytes = stride if column.table.compressed else column.leaf.nbytes
+            start = address(column.table, agent, column.name)
+            entries[agent, column.number] = (start, stride, nbytes, column.role, pending.stored_offset(agent, column))
+    return entries
