@@ -25,8 +25,10 @@ PARTS = {
     **dict.fromkeys(("add", "recording", "saving", "first_batch"), "writing"),
     **dict.fromkeys(("arrays", "mixing", "simulator"), "offline"),
     **dict.fromkeys(("sb3", "torchrl", "agilerl"), "trainers"),
+    **dict.fromkeys(("sharing", "side_by_side", "waiting"), "processes"),
     "shards": "shards",
 }
+ON_ALL_CORES = ("side_by_side", "waiting", "shards")
 AGILERL_PYTHON = ROOT / ".venv/agilerl/bin/python"
 """AgileRL's pins exclude the other peers, so `make bench` gives it an environment of its own."""
 LIBRARIES = (
@@ -55,7 +57,7 @@ ONE_THREAD = {
 
 def run_part(name: str, out: Path) -> None:
     process = psutil.Process()
-    if name != "shards" and hasattr(process, "cpu_affinity"):
+    if name not in ON_ALL_CORES and hasattr(process, "cpu_affinity"):
         process.cpu_affinity(process.cpu_affinity()[-1:])
     rows = []
     for row in getattr(importlib.import_module(f"benchmarks.{PARTS[name]}"), name)():
@@ -74,7 +76,7 @@ def write_docs(rows: list[Row], versions: dict[str, str]) -> None:
     replace_section(ROOT / "docs/performance.md", "table", "\n".join([*table, "", machine]))
 
     raced = [row for row in rows if row.meaning.startswith("times as fast") and ", of " not in row.work]
-    raced = [row for row in raced if not row.work.startswith("In ")]
+    raced = [row for row in raced if not row.work.startswith(("In ", "Two "))]
     axes = Figure(figsize=(8, 4.8), layout="constrained").subplots()
     for peer, marker in zip(("cpprb", "SB3", "TorchRL", "Tianshou", "Flashbax"), "osD^v", strict=True):
         points = [(row.measured[peer] / row.measured[OURS], -y) for y, row in enumerate(raced) if peer in row.measured]

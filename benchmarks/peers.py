@@ -46,6 +46,13 @@ class Cpprb:
         self.buffer.add(obs=obs, action=action, reward=reward, next_obs=next_obs, terminated=terminated)
 
 
+class CpprbShared(Cpprb):
+    def __init__(self, data):
+        form = {key: {"shape": array.shape[1:] or 1, "dtype": array.dtype} for key, array in data.items()}
+        self.buffer = cpprb.MPReplayBuffer(len(data["obs"]), form)
+        self.buffer.add(**data)
+
+
 class StableBaselines:
     """Agents are its `n_envs`. Its `sample` cannot draw them together, so joint draws index its arrays."""
 
@@ -96,6 +103,15 @@ class TorchRL:
 
     def add(self, *step):
         self.buffer.add(tuple(map(torch.from_numpy, step)))
+
+
+class TorchRLShared(TorchRL):
+    def __init__(self, data):
+        storage = torchrl.LazyTensorStorage(len(data["obs"]))
+        self.buffer = torchrl.ReplayBuffer(storage=storage, batch_size=BATCH, shared=True)
+        self.buffer.extend(tuple(torch.from_numpy(data[key]) for key in NAMES))
+        for tensor in storage._storage:
+            tensor.share_memory_()
 
 
 def torchrl_slices(data, episode, count, length):

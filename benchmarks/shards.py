@@ -1,5 +1,7 @@
 """Steps per second into and out of a sharded store on a local Ray, beside a store in the same process."""
 
+import contextlib
+import itertools
 import sys
 import time
 from pathlib import Path
@@ -15,6 +17,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 from local_ray import local_cluster
 
 WORKLOAD, STEPS = Workload(3, 200_000), 50_000
+PREFETCHED = 2000
 
 
 class Collector:
@@ -64,11 +67,30 @@ def shards():
         )
         for size in (BATCH, 16 * BATCH):
             times = race({name: lambda s=s, n=size: fields(s.sample(n)) for name, s in samplers.items()}, seconds=0.1)
-            given = {name: size / micros * 1000 for name, micros in times.items()}
-            yield Row(
-                f"Ray: steps out per agent, batches of {size}",
-                given["2 shards"] / given["in process"],
-                "of the rate in process",
-                measured=given,
-                unit="thousand a second",
+            yield rates_out(f"batches of {size}", {name: size / micros * 1000 for name, micros in times.items()})
+        rates = np.median([[prefetched_rate(name, s) for name, s in samplers.items()] for _ in range(4)][1:], axis=0)
+        yield rates_out(f"prefetched batches of {BATCH}", dict(zip(samplers, rates.tolist(), strict=True)))
+
+
+def prefetched_rate(name, sampler):
+    """From the start of `prefetch` on, so that nothing is fetched beforehand. In the process, `sample` is faster."""
+
+    def draw():
+        with contextlib.ExitStack() as stack:
+            is_local = name == "in process"
+            batches = (
+                map(sampler.sample, itertools.repeat(BATCH))
+                if is_local
+                else stack.enter_context(sampler.prefetch(BATCH))
             )
+            for batch in itertools.islice(batches, PREFETCHED):
+                fields(batch)
+
+    return rate(draw, PREFETCHED * BATCH)
+
+
+def rates_out(what, given):
+    ratio = given["2 shards"] / given["in process"]
+    return Row(
+        f"Ray: steps out per agent, {what}", ratio, "of the rate in process", measured=given, unit="thousand a second"
+    )

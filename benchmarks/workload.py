@@ -42,9 +42,12 @@ class Workload:
             "terminated": row % (EPISODE + 1) == EPISODE - 1,
         }
 
-    def store(self, rare: bool = False) -> mr.Store:
+    def empty_store(self, shared: bool = False) -> mr.Store:
+        return mr.Store(dict.fromkeys(self.names, SEEN), dict.fromkeys(self.names, CHOICES), self.rows, shared=shared)
+
+    def store(self, rare: bool = False, shared: bool = False) -> mr.Store:
         """A full store. With `rare`, the last agent acts in only one row of a thousand."""
-        store = mr.Store(dict.fromkeys(self.names, SEEN), dict.fromkeys(self.names, CHOICES), self.rows)
+        store = self.empty_store(shared)
         obs, flags = observation(np.arange(self.agents), 0)[None], np.zeros((2, 1, self.agents), bool)
         flags[1] = True
         numbers, present = np.arange(7).reshape(7, 1, 1).repeat(self.agents, 2), flags[1].copy()

@@ -3,12 +3,15 @@
 python examples/idqn.py --env mpe/simple_spread-v4
 """
 
+import contextlib
 import copy
+import functools
 import json
 import pkgutil
 import signal
 import sys
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -22,6 +25,7 @@ from gymnasium import spaces
 from matplotlib.figure import Figure
 from torch import nn
 from tqdm import tqdm
+from workers import Collector, in_workers
 
 import marl_replay as mr
 
@@ -38,6 +42,9 @@ class Args:
     """Environment steps, over all copies."""
     copies: int = 8
     """Copies of the environment, each recorded into its own lane."""
+    workers: int = 0
+    """Step the copies in so many other processes, which share the store. Each gets at least one copy.
+    Such a run cannot be repeated exactly."""
     seed: int = 0
     share: bool = False
     """Agents with equal spaces share one network."""
@@ -212,6 +219,41 @@ def choose(learners: list[Learner], samplers: list[mr.AgentSampler], epsilon: fl
     return {agent: lanes for learner, sampler in pairs for agent, lanes in learner.act(sampler, epsilon).items()}
 
 
+def make_learners(args: Args, store: mr.Store) -> list[Learner]:
+    teams: dict = {}
+    for agent in store.agents:
+        alike = repr((store.observation_spaces[agent], store.action_spaces[agent]))
+        teams.setdefault(alike if args.share else agent, []).append(agent)
+    return [Learner(args, store, team, 1000 * args.seed + i) for i, team in enumerate(teams.values())]
+
+
+def collect(args: Args, store: mr.Store, learners: list[Learner], lanes: range) -> Iterator[list]:
+    """Each turn steps the copies in these lanes once, and gives `[step, return]` for each episode that has ended."""
+    envs = {lane: mr.record(make_env(args), store=store, lane=lane) for lane in lanes}
+    for env in envs.values():
+        env.reset(seed=int(torch.randint(1_000_000, ())))
+    returns = dict.fromkeys(lanes, 0.0)
+    while True:
+        step = store.total_steps
+        epsilon = max(1 - (1 - args.final_epsilon) * step / max(args.explore * args.steps, 1), args.final_epsilon)
+        actions = choose(learners, [learner.sampler for learner in learners], epsilon)
+        finished = []
+        for lane, env in envs.items():
+            rewards = env.step({agent: actions[agent][lane] for agent in env.agents})[1]
+            returns[lane] += float(sum(rewards.values())) / len(store.agents)
+            if not env.agents:
+                finished.append([step, returns[lane]])
+                returns[lane] = 0.0
+                env.reset()
+        yield finished
+
+
+def start_worker(args: Args, store: mr.Store, lanes: range) -> Collector:
+    torch.manual_seed(int(np.random.SeedSequence([args.seed, lanes.start, store.total_steps]).generate_state(1)[0]))
+    learners = make_learners(replace(args, device="cpu", prioritized=False), store)
+    return nn.ModuleList(learner.q for learner in learners), collect(args, store, learners, lanes)
+
+
 def evaluate(args: Args, learners: list[Learner], policy: str) -> np.ndarray:
     """Each episode's return, averaged over the agents. Every policy meets the same seeds."""
     env = mr.record(make_env(args), capacity=args.history + 1)
@@ -249,18 +291,18 @@ def main(args: Args) -> None:
     torch.manual_seed(args.seed)
     if args.identify and args.cnn:
         raise SystemExit("--identify adds numbers to a vector, so it does not work with --cnn.")
+    if args.workers < 0 or (args.resume and args.workers > args.copies):
+        raise SystemExit(f"This run has {args.copies} copies of the environment, so give --workers 0 to {args.copies}.")
+    args = replace(args, copies=max(args.copies, args.workers))
     out = folder_of(args)
     out.mkdir(parents=True, exist_ok=True)
 
     saved = torch.load(out / "learners.pt", weights_only=True) if args.resume else None
-    first = make_env(args)
-    store = mr.Store.load(out / "store") if saved else mr.Store.for_env(first, args.capacity, lanes=args.copies)
-    envs = [mr.record(make_env(args), store=store, lane=lane) for lane in range(store.lanes)]
-    teams: dict = {}
-    for agent in store.agents:
-        alike = repr((first.observation_space(agent), first.action_space(agent)))
-        teams.setdefault(alike if args.share else agent, []).append(agent)
-    learners = [Learner(args, store, team, 1000 * args.seed + i) for i, team in enumerate(teams.values())]
+    if saved:
+        store = mr.Store.load(out / "store", shared=args.workers > 0)
+    else:
+        store = mr.Store.for_env(make_env(args), args.capacity, lanes=args.copies, shared=args.workers > 0)
+    learners = make_learners(args, store)
     parts = [part for learner in learners for part in learner.parts()]
     curve, updates = [], 0
     if saved:
@@ -271,27 +313,26 @@ def main(args: Args) -> None:
 
     interrupted = []  # Ctrl-C is noted here, and acted on between two steps.
     previous_handler = signal.signal(signal.SIGINT, lambda *_: interrupted.append(True))
-    for env in envs:
-        env.reset(seed=int(torch.randint(1_000_000, ())))
-    returns, started = np.zeros(len(envs)), time.perf_counter()
-    with tqdm(total=args.steps, initial=store.total_steps, unit="step", mininterval=1) as bar:
+    if args.workers:
+        networks = nn.ModuleList(learner.q for learner in learners)
+        turns = in_workers(functools.partial(start_worker, args), args.workers, store, networks, args.steps)
+    else:
+        turns = collect(args, store, learners, range(store.lanes))
+    started = time.perf_counter()
+    with (
+        contextlib.closing(turns),
+        tqdm(total=args.steps, initial=store.total_steps, unit="step", mininterval=1) as bar,
+    ):
         while (step := store.total_steps) < args.steps and not interrupted:
-            epsilon = max(1 - (1 - args.final_epsilon) * step / max(args.explore * args.steps, 1), args.final_epsilon)
-            actions = choose(learners, [learner.sampler for learner in learners], epsilon)
-            for lane, env in enumerate(envs):
-                rewards = env.step({agent: actions[agent][lane] for agent in env.agents})[1]
-                returns[lane] += sum(rewards.values()) / len(store.agents)
-                if not env.agents:
-                    curve.append([step, float(returns[lane])])
-                    bar.set_postfix_str(f"return {np.mean([r for _, r in curve[-100:]]):.2f}", refresh=False)
-                    returns[lane] = 0
-                    env.reset()
+            if finished := next(turns):
+                curve += finished
+                bar.set_postfix_str(f"return {np.mean([r for _, r in curve[-100:]]):.2f}", refresh=False)
             while updates < step // args.steps_per_update:
                 updates += 1
                 for learner in learners:
                     if step >= args.warmup and len(learner.sampler):
                         learner.update(step / args.steps)
-            bar.update(len(envs))
+            bar.update(store.total_steps - bar.n)
 
     # The store goes first: learners may lag behind their store, but never be ahead of it.
     store.save(out / "store")

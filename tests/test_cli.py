@@ -45,6 +45,26 @@ def test_inspect_and_export_take_any_name(tmp_path, capsys, monkeypatch):
     assert capsys.readouterr().out.count("2 episodes, 3 steps") == len(list((tmp_path / "out/odd").glob("*-v0"))) == 4
 
 
+@pytest.mark.parametrize("is_live", [True, False], ids=["on disk", "checkpoint"])
+def test_inspect_follows_a_store_while_it_is_written(tmp_path, capsys, monkeypatch, is_live):
+    store = one_life([1, 2], [3], "terminated", path=tmp_path if is_live else None)
+
+    def writes():
+        yield  # Nothing changes, so nothing is shown.
+        live(store, [10, 11, 12], [4, 5], "truncated")
+        yield is_live or store.save(tmp_path)
+        raise KeyboardInterrupt
+
+    is_live or store.save(tmp_path)
+    pauses = writes()
+    monkeypatch.setattr("marl_replay.cli.following.time.sleep", lambda _: next(pauses))
+
+    assert main(["inspect", str(tmp_path), "--follow", "--json"]) == 130
+
+    shown = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+    assert [(facts["steps"], facts["agents"][0]["return"]["max"]) for facts in shown] == [(1, 3), (3, 9)]
+
+
 def test_the_plot_has_each_agents_returns_in_time_its_lengths_and_its_actions():
     store = numbers_store(["a", "b"], lanes=2)
     live(store, [0, 0, 0, 0], [1, 1, 1], "truncated", lane=0)

@@ -44,6 +44,7 @@ ZOMBIES = '--env butterfly/knights_archers_zombies-v11 --env-kwargs {"max_cycles
         f"{IDQN} --steps 80 {ZOMBIES} --share --copies 2",
         f"{IDQN} --steps 60 {PISTONS} --cnn --history 2 --share --copies 1",
         f"{IDQN} --steps 240 --env envs:Recall --share --identify",
+        f"{IDQN} --steps 400 --copies 1 --workers 2 --prioritized",
         "mappo.py --steps 200 --copies 4",
         f"mappo.py --steps 80 {ZOMBIES} --copies 2 --recurrent",
         "mappo.py --steps 200 --copies 4 --independent --env mpe/simple_speaker_listener-v4",

@@ -30,7 +30,7 @@ from marl_replay.kernels.access import (
 from marl_replay.kernels.checks import CHECKED
 from marl_replay.kernels.compiling import helper, kernel, long_kernel, shared_helper
 from marl_replay.kernels.numbers import load_number, number_code, size_of_number
-from marl_replay.kernels.object_layout import C_CONTIGUOUS, offsets_are_right
+from marl_replay.kernels.object_layout import C_CONTIGUOUS, SWAPPED, offsets_are_right
 from marl_replay.kernels.objects import (
     array_at,
     as_float,
@@ -38,6 +38,7 @@ from marl_replay.kernels.objects import (
     clear_error,
     dict_item,
     dict_size,
+    dtype_at,
     error_occurred,
     list_item,
     object_at,
@@ -59,6 +60,7 @@ __all__ = [
     "CHECKED",
     "C_CONTIGUOUS",
     "NO",
+    "SWAPPED",
     "YES",
     "ArrayOf",
     "Bound",
@@ -78,6 +80,7 @@ __all__ = [
     "copy",
     "dict_item",
     "dict_size",
+    "dtype_at",
     "error_occurred",
     "fence",
     "helper",

@@ -70,12 +70,13 @@ def _extents(value: object) -> Iterator[_Owner]:
 
 
 def _object_extents(value: Any, with_values: bool = True) -> Iterator[_Owner]:
-    """An object may be read, and so may an array's shape and data, and a dict's or a list's values."""
+    """An object may be read, and so may an array's shape, dtype and data, and a dict's or a list's values."""
     yield id(value), id(value) + type(value).__basicsize__, False
     if isinstance(value, np.ndarray):
         shape = int(read_record(id(value), ARRAY)["shape"])
         yield shape, shape + 8 * value.ndim, False
         yield *_extent(value)[:2], False
+        yield from _object_extents(value.dtype)
     elif isinstance(value, dict | list) and with_values:
         for part in value.values() if isinstance(value, dict) else value:
             yield from _object_extents(part, with_values=False)

@@ -1,7 +1,8 @@
-"""Where CPython and NumPy keep the fields of an object and of an array, and a test that they really do."""
+"""Where CPython and NumPy keep the fields of an object, an array and a dtype, and a test that they really do."""
 
 import ctypes
 import functools
+import sys
 
 import numpy as np
 
@@ -15,6 +16,15 @@ ARRAY = np.dtype(
         "offsets": [_HEADER_SIZE + offset for offset in (0, 8, 16, 40, 48)],
     }
 )
+DTYPE = np.dtype(
+    {
+        "names": ["scalar_type", "byte_order"],
+        "formats": [np.int64, np.uint8],
+        "offsets": [_HEADER_SIZE, _HEADER_SIZE + 10],
+    }
+)
+SWAPPED = ord(">" if sys.byteorder == "little" else "<")
+"""The `byte_order` that is not the machine's."""
 C_CONTIGUOUS = 1
 """The bit of `flags`."""
 
@@ -25,12 +35,15 @@ def read_record(address: int, dtype: np.dtype) -> np.void:
 
 @functools.cache
 def offsets_are_right() -> bool:
-    """Whether `OBJECT` and `ARRAY` fit this interpreter and this NumPy. No kernel may use them otherwise."""
+    """Whether `OBJECT`, `ARRAY` and `DTYPE` fit this interpreter and this NumPy. No kernel may use them otherwise."""
     if ARRAY.itemsize > np.ndarray.__basicsize__:
         return False
     arrays: list[np.ndarray] = [np.zeros((2, 3), np.float32), np.zeros((4, 5, 6), np.int64)[:, ::2]]
     if any(read_record(id(value), OBJECT)["type"] != id(type(value)) for value in (*arrays, {}, 1, 0.5)):
         return False
+    for dtype in (np.dtype(np.float32), np.dtype(np.int64).newbyteorder()):
+        if read_record(id(dtype), DTYPE).tolist() != (id(dtype.type), ord(dtype.byteorder)):
+            return False
     return all(map(_describes, arrays))
 
 

@@ -5,10 +5,11 @@ from typing import Any
 from numba import types
 
 from marl_replay.kernels.access import record_reader
-from marl_replay.kernels.object_layout import ARRAY, OBJECT
+from marl_replay.kernels.object_layout import ARRAY, DTYPE, OBJECT
 
 object_at = record_reader(OBJECT, writes=False)
 array_at = record_reader(ARRAY, writes=False)
+dtype_at = record_reader(DTYPE, writes=False)
 
 dict_item: Any = types.ExternalFunction("PyDict_GetItem", types.int64(types.int64, types.int64))
 dict_size: Any = types.ExternalFunction("PyDict_Size", types.int64(types.int64))

@@ -31,7 +31,7 @@ from marl_replay.rings.pending import (
 from marl_replay.rings.reader import Overwritten, Reader
 from marl_replay.rings.repair import lanes_of, repair, staged_writes
 from marl_replay.rings.rewriting import rewrite
-from marl_replay.rings.rings import Rings
+from marl_replay.rings.rings import ANY_NUMBER, Rings
 from marl_replay.rings.room import Allocate
 from marl_replay.rings.rows import (
     CURSOR,
@@ -55,6 +55,7 @@ __all__ = [
     "ADD",
     "AGENT_PLACES",
     "AMEND",
+    "ANY_NUMBER",
     "BEGIN",
     "CHAIN",
     "CLEAR",

@@ -12,6 +12,7 @@ import numpy as np
 
 from marl_replay.kernels import (
     C_CONTIGUOUS,
+    SWAPPED,
     ArrayOf,
     Bound,
     Integers,
@@ -25,6 +26,7 @@ from marl_replay.kernels import (
     copy,
     dict_item,
     dict_size,
+    dtype_at,
     error_occurred,
     helper,
     kernel,
@@ -49,7 +51,7 @@ _EXPECTED = np.dtype(
     [
         ("offset", np.int64),  # Where the value goes in a pending write.
         ("nbytes", np.int64),
-        ("dtype", np.int64),  # The address of the dtype object.
+        ("dtype", np.int64),  # The address of its scalar type. An unpickled array has a dtype object of its own.
         ("ndim", np.int64),
         ("shape", np.int64, (_MOST_AXES,)),
     ],
@@ -92,10 +94,10 @@ _KNOWN = _Known(
     numpy_false=id(np.False_),
     true=id(True),
     numpy_true=id(np.True_),
-    float32_dtype=id(np.dtype(np.float32)),
-    float64_dtype=id(np.dtype(np.float64)),
-    bool_dtype=id(np.dtype(bool)),
-    int64_dtype=id(np.dtype(np.int64)),
+    float32_dtype=id(np.float32),
+    float64_dtype=id(np.float64),
+    bool_dtype=id(np.bool_),
+    int64_dtype=id(np.int64),
 )
 
 
@@ -142,8 +144,7 @@ def _expected_arrays(pending: PendingWrites, kind: str) -> np.ndarray:
 
 def _form(shape: tuple[int, ...], dtype: np.dtype) -> tuple[int, int, tuple[int, ...]]:
     """The last three fields of `_EXPECTED`."""
-    shared = np.dtype(dtype.char) if dtype.isnative else dtype  # The object that arrays share.
-    return id(shared), len(shape), shape + (0,) * (_MOST_AXES - len(shape))
+    return id(dtype.type) if dtype.isnative else 0, len(shape), shape + (0,) * (_MOST_AXES - len(shape))
 
 
 class ArrayFinder:
@@ -167,7 +168,9 @@ def _data_of(value: int, known: _Known, dtype: int, ndim: int, lanes: int, agent
     if object_at(value).type != known.array_type:
         return 0
     array = array_at(value)
-    if array.dtype != dtype or array.ndim != ndim or not array.flags & C_CONTIGUOUS:
+    if dtype_at(array.dtype).scalar_type != dtype or dtype_at(array.dtype).byte_order == SWAPPED:
+        return 0
+    if array.ndim != ndim or not array.flags & C_CONTIGUOUS:
         return 0
     if lanes and (load_i64(array.shape) != lanes or load_i64(array.shape + 8) != agents):
         return 0

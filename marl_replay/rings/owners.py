@@ -5,6 +5,7 @@ the lane is *kept* beyond the present kernel.
 """
 
 import os
+import sysconfig
 import threading
 
 import numpy as np
@@ -26,6 +27,7 @@ FURTHER_LOCKS = 3
 _LANE_NBYTES = LANE.itemsize
 _SPINS = 20_000  # Some tens of microseconds, which is longer than most commits.
 _THREAD_BITS = 32
+_HAS_GIL = not sysconfig.get_config_var("Py_GIL_DISABLED")
 
 
 def lanes_shape(schema: Schema) -> tuple[int, int]:
@@ -71,6 +73,8 @@ def give_back(rings: RingArrays, lanes: Strided, owner: int) -> None:
 def take(rings: RingArrays, lanes: Strided, owner: int) -> int:
     """Returns `ALL_TAKEN`, or gives all back and returns a lane that is another's. What this thread keeps, it has."""
     for lane in lanes:
+        if _HAS_GIL and not (rings.is_shared or owner & KEPT or rings.lanes[unsigned(lane)].owner):
+            continue  # No other thread can write before this kernel ends.
         spins = _SPINS if rings.is_shared else 0
         while True:
             found = swap_if(address_of(rings.lanes) + lane * _LANE_NBYTES, signed(0), owner)

@@ -1,10 +1,11 @@
 """Reading a store that others are writing, without making them wait. See docs/protocol.md."""
 
 import contextlib
+import functools
 import itertools
-import time
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from time import perf_counter, sleep
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -61,6 +62,7 @@ class Reader(RingView):
     def __init__(self, rings: Rings, agents: range | None = None) -> None:
         self.rings = rings
         self.agents = agents = range(len(rings.schema.agents)) if agents is None else agents
+        self._commits = rings.commits
         self._is_shared = rings.backend.is_shared
         self.cursors = sparse_zeros(rings.cursors.shape, CURSOR)
         self._notes = Notes(
@@ -95,8 +97,8 @@ class Reader(RingView):
     def refresh(self) -> None:
         """Note the cursors as they are now. Hold the lock."""
         rings = self.rings
-        commits = rings.commits[0]
-        if self.is_detached or (commits == self._noted_commits and self.schema is rings.schema):
+        commits = self._commits[0]
+        if commits == self._noted_commits or self.is_detached:
             return
         found = note.run(rings.arrays, self._notes)
         if found & BLOCKED or found == UNDER_WAY:  # The second has been under way since the last time.
@@ -120,10 +122,10 @@ class Reader(RingView):
             rings.catch_up()
             if not note.run(rings.arrays, self._notes) & BLOCKED:
                 return
-            time.sleep(0)
+            sleep(0)
             for lane in np.flatnonzero(rings.lanes["sequence"] % 2).tolist() if rings.backend.refusal else ():
-                since = stuck.setdefault((lane, int(rings.lanes["sequence"][lane])), time.monotonic())
-                if time.monotonic() - since > _MOST_BLOCKED_SECONDS:
+                since = stuck.setdefault((lane, int(rings.lanes["sequence"][lane])), perf_counter())
+                if perf_counter() - since > _MOST_BLOCKED_SECONDS:
                     raise RuntimeError(
                         f"The writer of lane {lane} has died or stopped while it changed stored rows. This store is "
                         "read-only, so it cannot repair them. Open it once with Store.open(path)."
@@ -133,7 +135,7 @@ class Reader(RingView):
 
     def has_losses(self) -> bool:
         """Whether any noted row has changed. If so, the notes say which."""
-        if self.is_detached or self.rings.commits[0] == self._noted_commits:
+        if self.is_detached or self._commits[0] == self._noted_commits:
             self.margin = 0
             return False
         lost = find_losses.run(self.rings.arrays, self._notes)
@@ -151,7 +153,9 @@ class Reader(RingView):
         """
         if self.version[0] != self._version_in_use:  # A signal handler or a callback has used this reader.
             raise Overwritten
-        if self.has_losses() and not are_safe.run_for(rows.size)(self._notes, *_fields_of(rows), back, ahead):
+        if self._commits[0] == self._noted_commits:
+            self.margin = 0
+        elif self.has_losses() and not are_safe.run_for(rows.size)(self._notes, *_fields_of(rows), back, ahead):
             raise Overwritten
 
     def oldest_intact(self, lane: int) -> np.ndarray:
@@ -164,7 +168,7 @@ class Reader(RingView):
 
     def check_unchanged(self) -> None:
         """Raise `Overwritten` if anything at all has been written since the `refresh`, or was being written then."""
-        if not self.is_detached and self.rings.commits[0] != self._noted_commits:
+        if not self.is_detached and self._commits[0] != self._noted_commits:
             order_memory.run()
             sequences = self._notes.lanes["sequence"]
             if (self.rings.lanes["sequence"][: len(sequences)] != sequences).any() or (sequences % 2).any():
@@ -178,21 +182,24 @@ class Reader(RingView):
 
     # Trying again
 
-    def attempt(self, work: Callable[[], Result]) -> Result:
+    def attempt(self, work: Callable[..., Result], *arguments: Any) -> Result:
         """Refresh and call `work`, which ends with a `check`, until that passes. It takes the lock."""
         with self.lock:
             outer = self._version_in_use
-            started = time.perf_counter()
+            started = perf_counter()
             try:
-                try:
-                    self.refresh_within_attempt()
-                    return work()
-                except Overwritten:
-                    pass
-                except NotEnoughData:
-                    if not self.has_losses():  # Otherwise it may have been told from rows that were changing.
-                        raise
-                return self._attempt_again(work, started)
+                if self._commits[0] != self._noted_commits:
+                    self.refresh()
+                self._version_in_use = self.version[0]
+                return work(*arguments)
+            except (Overwritten, NotEnoughData) as error:
+                # A lack of steps may have been told from rows that were changing.
+                if isinstance(error, NotEnoughData) and not self.has_losses():
+                    raise
+            finally:
+                self._version_in_use = outer
+            try:
+                return self._attempt_again(functools.partial(work, *arguments), started)
             finally:
                 self._version_in_use = outer
 
@@ -201,7 +208,7 @@ class Reader(RingView):
         may_copy = limit_exceeded_by(4 * nbytes) is None
         empty_tries = 0
         while True:
-            copies = may_copy and time.perf_counter() - started > nbytes / _COPIED_PER_SECOND_NBYTES
+            copies = may_copy and perf_counter() - started > nbytes / _COPIED_PER_SECOND_NBYTES
             self.margin = self._last_margin
             try:
                 with self.detached() if copies else self._without_rewrites(self._was_rewritten()):
@@ -265,7 +272,7 @@ class Reader(RingView):
         rings = self.rings
         fault = TOO_SMALL
         poor_copies = 0
-        started = time.monotonic()
+        started = perf_counter()
         for tries in itertools.count():
             self._forget_cursors()
             self.refresh()
@@ -273,7 +280,7 @@ class Reader(RingView):
                 room = self._new_room(allocate)
             if fault == REWRITTEN:
                 locks.enter_context(self._without_rewrites(wanted=True))
-                if tries > _MOST_EMPTY_TRIES and time.monotonic() - started > _MOST_BLOCKED_SECONDS:
+                if tries > _MOST_EMPTY_TRIES and perf_counter() - started > _MOST_BLOCKED_SECONDS:
                     raise RuntimeError("write_back keeps changing this store. A read-only one cannot make it wait.")
             held = int(self.rows_held.sum())
             with contextlib.ExitStack() as values_locked:

@@ -16,7 +16,7 @@ from gymnasium import spaces
 from marl_replay.common import is_within_another_call, new_lock
 from marl_replay.rings.backend import Backend
 from marl_replay.rings.commit import commit, explain
-from marl_replay.rings.fast_path import stage_dicts
+from marl_replay.rings.fast_path import DECLINED, stage_dicts
 from marl_replay.rings.owners import (
     ALL_TAKEN,
     FIRST_WRITE,
@@ -39,6 +39,7 @@ from marl_replay.rings.view import RingView, column_addresses
 from marl_replay.rings.writer import Writer
 from marl_replay.schema import Agent, Schema, refusal
 
+ANY_NUMBER = -2
 _INT64 = np.dtype(np.int64)
 _PAUSE_SECONDS = 1e-4
 _IN_ANOTHER_CALL = (
@@ -194,7 +195,8 @@ class Rings(RingView):
         writer = threads.writer
         if writer is None:
             self.backend.join_writers()
-            writer = threads.writer = Writer(self.arrays, PendingWrites(self.schema))
+            needs_only_kernel = not (self._may_lag or self.sends_writes or self.storages.by_table)
+            writer = threads.writer = Writer(self.arrays, PendingWrites(self.schema), needs_only_kernel)
             if threads is not self._threads:  # Another thread has just added masks.
                 return self.writer()
         # The second test is for a lock that an earlier KeyboardInterrupt has left with this thread.
@@ -233,7 +235,7 @@ class Rings(RingView):
             if self.storages.by_table:
                 fault = self._commit_compressed(writer, writes)
             else:
-                fault = commit.run(self.arrays, writer.pending.arrays, writes)
+                fault = commit.run(self.arrays, writer.staged, writes)
             if not fault:
                 return
             if fault > 0:
@@ -242,9 +244,9 @@ class Rings(RingView):
 
     def _check_masks(self, writer: Writer) -> None:
         """Only a call that does not begin an episode can have been filled before the store's first write."""
-        is_first = self.lanes["owner"][self.schema.lanes + FIRST_WRITE] == writer.pending.arrays.token | KEPT
+        is_first = self.lanes["owner"][self.schema.lanes + FIRST_WRITE] == writer.staged.token | KEPT
         if not (is_first or (self.started and writer.pending.schema.info_masks == self.schema.info_masks)):
-            raise no_episode(writer.pending.arrays.lane[0])
+            raise no_episode(writer.staged.lane[0])
 
     def _commit_compressed(self, writer: Writer, writes: int) -> int:
         storages = self.storages
@@ -252,7 +254,7 @@ class Rings(RingView):
         with storages.lock:
             storages.has_waiting_writer = False
             storages.put_pending_values(writer.pending, writes, self.cursors["head"])
-            return commit.run(self.arrays, writer.pending.arrays, writes)
+            return commit.run(self.arrays, writer.staged, writes)
 
     def commit_without_values(self, operation: int, lanes: np.ndarray) -> None:
         """`END` or `CLEAR` for these lanes."""
@@ -261,21 +263,24 @@ class Rings(RingView):
         if has_started or self.backend.refusal:
             with writer.in_use:
                 writer.pending.start(operation, lanes, len(lanes))
-                writer.pending.arrays.given[: len(lanes)] = False
+                writer.staged.given[: len(lanes)] = False
                 self.commit(writer, len(lanes))
 
     def add_if_plain(
         self, lane: int, ending: int, actions: Any, observations: Any, rewards: Any, terminations: Any, truncations: Any
     ) -> bool:
-        """Store a step, if the fast path takes it and it flags `ending` agents."""
+        """Store a step without a state, if the fast path takes it and it flags `ending` agents, or `ANY_NUMBER`."""
         writer = self._threads.writer
         if writer is None or writer.fast_path is None or writer.is_in_use():
             return False
         with writer.in_use:
             flagged = stage_dicts.run(writer.fast_path, lane, actions, observations, rewards, terminations, truncations)
-            if flagged == ending:
+            if flagged != ending and (ending != ANY_NUMBER or flagged == DECLINED):
+                return False
+            # Where the kernel alone will not do, or has refused, `commit` knows what to do.
+            if not writer.needs_only_kernel or self.backend.refusal or commit.run(writer.arrays, writer.staged, 1):
                 self.commit(writer)
-        return flagged == ending
+        return True
 
     # Keeping lanes for longer than a commit
 

@@ -14,13 +14,17 @@ class Writer:
 
     Attributes:
         arrays: the store's, for the schema of `pending`.
+        staged: `pending`, as kernels take it.
+        needs_only_kernel: whether a commit to this store needs nothing from Python.
         in_use: hold it from filling `pending` until the commit. Only a signal handler or a callback can find it held.
         fast_path: None if this schema has none.
     """
 
-    def __init__(self, arrays: RingArrays, pending: PendingWrites) -> None:
+    def __init__(self, arrays: RingArrays, pending: PendingWrites, needs_only_kernel: bool) -> None:
         self.arrays = arrays
         self.pending = pending
+        self.staged = pending.arrays
+        self.needs_only_kernel = needs_only_kernel
         self.fast_path = fast_path_for(pending)
         self.in_use = threading.RLock()
         self.is_in_use = held_here(self.in_use)

@@ -55,7 +55,9 @@ class Fetcher:
         self._schema = self._reader.schema
         self._outputs: dict[tuple[Request, bool], BatchOutputs] = {}
         self._plans: dict[tuple[object, ...], GatherPlan] = {}
-        self._plan((1,), _STEPS)  # Agents that cannot be pooled are refused now.
+        first_plan = self._plan((1,), _STEPS)  # Agents that cannot be pooled are refused now.
+        self._last_plain: tuple[tuple[int, ...], object, GatherPlan] = ((), None, first_plan)
+        """The picks' shape, the reader's arrays and the plan of the last plain draw. Most draws are like it."""
 
     def check_size(self, *shape: int) -> None:
         """Raise a `MemoryError` for a batch of `B` or `B, time` that is too large. It takes the reader's lock.
@@ -72,7 +74,10 @@ class Fetcher:
 
     def steps(self, picks: Picks, weights: np.ndarray | None, is_draw: bool = True) -> Batch:
         if self._copies_only and weights is None:
-            plan = self._plan(picks.shape[1:], _STEPS)
+            shape, arrays, plan = self._last_plain
+            if shape != picks.shape or arrays is not self._reader.arrays:
+                plan = self._plan(picks.shape[1:], _STEPS)
+                self._last_plain = picks.shape, self._reader.arrays, plan
             block = plan.new_block()
             plan.fill(block, picks, picks, _NO_GOALS)
             self._reader.check(picks, self.lookback, self._n_step)
@@ -116,7 +121,7 @@ class Fetcher:
 
     def latest(self, lane: int | None) -> Batch:
         """It makes its own attempt."""
-        return self._reader.attempt(lambda: self._latest(lane))
+        return self._reader.attempt(self._latest, lane)
 
     def _latest(self, lane: int | None) -> Batch:
         lanes = self._schema.lanes if lane is None else 1

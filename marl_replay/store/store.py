@@ -21,6 +21,7 @@ from marl_replay.files import (
 )
 from marl_replay.rings import (
     ADD,
+    ANY_NUMBER,
     BEGIN,
     CLEAR,
     END,
@@ -319,6 +320,9 @@ class Store(Views):
         schema = rings.schema
         if type(lane) is not int or not 0 <= lane < schema.lanes:
             lane = schema.checked_lane(lane)
+        is_plain = extras is state is schema.state_space is None and (infos is None or type(infos) is dict)
+        if is_plain and rings.add_if_plain(lane, ANY_NUMBER, actions, observations, rewards, terminations, truncations):
+            return
         writer = rings.writer()
         with writer.in_use:
             if extras or not writer.stage_plain_dicts(lane, actions, observations, rewards, terminations, truncations):

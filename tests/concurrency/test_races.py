@@ -26,11 +26,6 @@ def compiled(tmp_path_factory):
     next(workers.write_back(store)), next(workers.save(store, tmp_path_factory.mktemp("saved")))
 
 
-@pytest.fixture(params=["shared", "on disk"])
-def place(request, tmp_path):
-    return {"shared": True} if request.param == "shared" else {"path": tmp_path / "live"}
-
-
 def assert_no_lock_is_held(store):
     for lane in range(store.lanes):
         store.end(lane=lane)

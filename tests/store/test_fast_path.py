@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import pickle
 
 import numpy as np
 import pytest
@@ -56,6 +57,7 @@ def test_a_plain_step_is_taken_by_the_kernel():
 
     assert store.rings.writer().stage_plain_dicts(0, *step)
     assert store.rings.writer().stage_plain_arrays(*arrays)
+    assert store.rings.writer().stage_plain_dicts(0, *pickle.loads(pickle.dumps(step))), "as from another process"
 
 
 @pytest.mark.parametrize("field", object_layout.ARRAY.names[:2] + object_layout.ARRAY.names[3:])

@@ -117,7 +117,6 @@ _PLACE = np.dtype(
         ("header", np.int64),  # The address of the row's.
         ("stride", np.int64),  # Between headers.
         ("limit", np.int64),  # The most steps of the window, or -1 for a cell without a row.
-        ("open_steps", np.int64),  # The steps from here to the newest row, if its life is open. Otherwise 0.
         ("row", np.int64),  # The position among the agent's rows.
         ("next_row", np.int64),
         ("age", np.int64),  # The steps into the life, or -1 where there is no observation.
@@ -152,7 +151,6 @@ def _locate(rings: RingArrays, plan: PlanArrays, only: int, cells: Records, plac
         place.header = headers.address + row * headers.stride
         place.stride = headers.stride
         place.limit = min(cell.limit, cursor.head - 1 - cell.count)
-        place.open_steps = (cursor.head - 1 - cell.count) * cursor.alive
 
     # One line of every row before a second of any: the processor then looks up their pages side by side.
     for offset in range(-plan.reach_back, plan.reach_on + 63, 64):
@@ -162,7 +160,9 @@ def _locate(rings: RingArrays, plan: PlanArrays, only: int, cells: Records, plac
 
 
 @helper
-def _walk(plan: PlanArrays, ring_size: int, out: int, cell: int, team_cell: int, size: int, places: Records) -> None:
+def _walk(
+    rings: RingArrays, plan: PlanArrays, out: int, cell: int, team_cell: int, cells: Records, places: Records
+) -> None:
     """Find each window's end, and write what it sums up to. A row that is no step has no reward and no flags."""
     offsets = plan.offsets
     rewards = out + offsets.reward + 4 * cell
@@ -170,7 +170,8 @@ def _walk(plan: PlanArrays, ring_size: int, out: int, cell: int, team_cell: int,
     terminations = out + offsets.terminated + cell
     truncations = out + offsets.truncated + cell
     gamma = plan.gamma
-    for i in range(size):
+    ring_size = rings.ring_size
+    for i in range(len(cells)):
         place = places[i]
         address = place.header
         row = place.row
@@ -191,8 +192,9 @@ def _walk(plan: PlanArrays, ring_size: int, out: int, cell: int, team_cell: int,
             address += move * place.stride
             if steps >= place.limit or terminated or truncated:
                 break
-        if truncated and steps == place.open_steps and header_at(address).age:  # That has happened since.
-            truncated = False
+        if truncated:  # A life that is open by the cursors has been truncated only since.
+            cursor = rings.cursors[cells[i].lane, place.agent]
+            truncated = not (cursor.alive and cells[i].count + steps == cursor.head - 1 and header_at(address).age)
         next_age = age + steps
         if not acts:  # The agent sits out its team's step, but may join at the window's end.
             age = -1
@@ -363,7 +365,7 @@ def gather(
         size = len(chunk)
         cell = position * plan.draws * plan.time + start + first
         if plan.has_steps:
-            _walk(plan, rings.ring_size, out, cell, start + first, size, places)
+            _walk(rings, plan, out, cell, start + first, chunk, places)
         else:
             for i in range(size):
                 place = places[i]

@@ -67,15 +67,15 @@ class Prioritized(Selection):
             return self._trees.nodes[:, -8:].sum(1)
 
     def draw(self, batch_size: int, fetch: Fetch[Fetched], back: int) -> Fetched:
-        def pick_and_fetch() -> Fetched:
-            self.drawable.require_steps()
-            self._catch_up()
-            picks, priorities = self._pick(batch_size)
-            if self.reader.margin:
-                replace_at_risk(self.reader, back, self._pick, picks, priorities)
-            return fetch(picks, importance_weights(priorities, self.beta))
+        return self.reader.attempt(self._pick_and_fetch, batch_size, fetch, back)
 
-        return self.reader.attempt(pick_and_fetch)
+    def _pick_and_fetch(self, batch_size: int, fetch: Fetch[Fetched], back: int) -> Fetched:
+        self.drawable.require_steps()
+        self._catch_up()
+        picks, priorities = self._pick(batch_size)
+        if self.reader.margin:
+            replace_at_risk(self.reader, back, self._pick, picks, priorities)
+        return fetch(picks, importance_weights(priorities, self.beta))
 
     def _pick(self, n: int) -> tuple[Picks, np.ndarray]:
         """Also returns their priorities."""

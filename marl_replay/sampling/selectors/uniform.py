@@ -11,14 +11,17 @@ from marl_replay.sampling.spans import DrawableArrays, bit_address, bit_of, coun
 
 class Uniform(Selection):
     def draw(self, batch_size: int, fetch: Fetch[Fetched], back: int) -> Fetched:
-        def pick_and_fetch() -> Fetched:
-            self.drawable.require_steps()
-            picks = self._pick(batch_size)
-            if self.reader.margin:
-                replace_at_risk(self.reader, back, lambda n: [self._pick(n)], picks)
-            return fetch(picks, None)
+        return self.reader.attempt(self._pick_and_fetch, batch_size, fetch, back)
 
-        return self.reader.attempt(pick_and_fetch)
+    def _pick_and_fetch(self, batch_size: int, fetch: Fetch[Fetched], back: int) -> Fetched:
+        self.drawable.require_steps()
+        picks = self._pick(batch_size)
+        if self.reader.margin:
+            self._replace_at_risk(picks, back)
+        return fetch(picks, None)
+
+    def _replace_at_risk(self, picks: Picks, back: int) -> None:
+        replace_at_risk(self.reader, back, lambda n: [self._pick(n)], picks)
 
     def _pick(self, n: int) -> Picks:
         picks = np.empty((self.drawable.pools, n), PICK)
