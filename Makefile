@@ -15,13 +15,13 @@ test: .venv/has-dev
 
 # The tests of the core again, with every access of every kernel checked.
 test-checked: .venv/has-dev
-	MARL_REPLAY_CHECKED=1 $(BIN)/python -m pytest -q -n 2 -m "not slow" tests/sampling tests/store tests/released $(ARGS)
+	MARL_REPLAY_CHECKED=1 $(BIN)/python -m pytest -q -n 2 -m "not slow" tests/sampling tests/store tests/released tests/concurrency/test_waiting.py $(ARGS)
 
 test-slow: .venv/has-dev
 	$(BIN)/python -m pytest -q -n 2 -m slow $(ARGS)
 
 # At the floors of pyproject.toml, and on the newest Python. docs/architecture.md says what each environment leaves out.
-COMPAT := -m pytest -q -n 2 -m "not slow" --skip-missing tests/store tests/sampling tests/wrappers tests/released
+COMPAT := -m pytest -q -n 2 -m "not slow" --skip-missing tests/store tests/sampling tests/wrappers tests/released tests/concurrency/test_sharing.py
 COMPAT_TOOLS := hypothesis lbforaging ml-dtypes pygame-ce pytest pytest-xdist rware scipy supersuit
 test-compat: export HYPOTHESIS_EXAMPLES ?= 25
 test-compat: .venv/lowest/is-ready .venv/newest/is-ready

@@ -1,6 +1,8 @@
 import inspect
 import re
 import shlex
+import subprocess
+import sys
 
 import pytest
 
@@ -21,6 +23,12 @@ def elsewhere(tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", [page for page in PAGES if program(page) and page != ON_RAY])
 def test_the_code_of_a_page_runs_and_its_assertions_hold(page):
     exec(compile(program(page), page, "exec"), {})
+
+
+def test_the_program_with_workers_runs(tmp_path):
+    (tmp_path / "program.py").write_text(blocks("docs/processes.md", "py")[0])
+
+    subprocess.run([sys.executable, "program.py"], check=True, timeout=300)
 
 
 def test_the_commands_of_the_export_page_run(tmp_path):

@@ -128,6 +128,12 @@ def test_idqn_saves_on_ctrl_c_and_resumes(tmp_path):
     assert training.returncode == 130 and after.total_steps == before.total_steps + 80
     assert (after.obs[before.is_step] == before.obs[before.is_step]).all()
 
+    run(f"idqn.py --steps {after.total_steps + 200} --resume --workers 2", tmp_path)
+
+    last = mr.Store.load(tmp_path / "store")
+    assert 200 <= last.total_steps - after.total_steps <= 200 + last.lanes
+    assert (last.obs[after.is_step] == after.obs[after.is_step]).all()
+
 
 @pytest.mark.slow
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ from marl_replay.rings.pending import (
     pending_dtype,
 )
 from marl_replay.rings.reader import Overwritten, Reader
-from marl_replay.rings.repair import lanes_of, repair, staged_writes
+from marl_replay.rings.repairing import lanes_of, repair, staged_writes
 from marl_replay.rings.rewriting import rewrite
 from marl_replay.rings.rings import ANY_NUMBER, Rings
 from marl_replay.rings.room import Allocate

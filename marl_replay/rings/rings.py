@@ -31,7 +31,7 @@ from marl_replay.rings.owners import (
     try_to_keep,
 )
 from marl_replay.rings.pending import PendingWrites, no_episode
-from marl_replay.rings.repair import repair
+from marl_replay.rings.repairing import repair
 from marl_replay.rings.rows import CURSOR, WORDS_PER_CURSOR, RingArrays
 from marl_replay.rings.storage import ColumnStorage
 from marl_replay.rings.storages import Storages

@@ -331,7 +331,7 @@ class Sampler:
 
         Values are arrays or tensors shaped like the batch's own `reward` and `extras[name]`. Padding, burn-in
         positions, absent agents and steps that are gone are passed over. Of repeats the last wins. If the process
-        is killed during the call, a store on disk may keep a part of it.
+        is killed during the call, a shared store or one on disk may keep the new values of only some rows.
 
         Raises:
             ValueError: a value does not fit, the batch is from another store, or `reward` comes with a batch of

@@ -2,7 +2,7 @@
 
 from marl_replay.store.episodes import Episode, Life, ended_lives
 from marl_replay.store.from_dicts import Step
-from marl_replay.store.held_steps import held_steps
+from marl_replay.store.scanning import held_steps
 from marl_replay.store.special_writes import add_chained, add_episodes, add_to_lanes, amend, amend_reward, truncate
 from marl_replay.store.store import PathLike, Store
 from marl_replay.store.transitions import Input, TransitionWriter

@@ -187,7 +187,7 @@ def test_a_small_dev_shm_holds_whole_stores_or_refuses_them():
 
     stores = subprocess.check_output([*mount, sys.executable, "-c", FILL_A_SMALL_FOLDER], cwd=ROOT)
 
-    assert 1 <= int(stores) <= 3
+    assert 1 <= int(stores) <= 4  # Each has 240 kB.
 
 
 def files_in(folder):

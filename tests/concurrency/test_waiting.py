@@ -12,7 +12,7 @@ from scipy import stats
 
 import marl_replay as mr
 from marl_replay.files import scratch
-from marl_replay.rings import reader
+from marl_replay.rings import RingView, reader
 from marl_replay.sampling.gather import GatherPlan
 from marl_replay.schema import leaves_of
 from tests.concurrency import story
@@ -132,13 +132,14 @@ def test_a_save_holds_one_moment_whatever_is_written_next(tmp_path, monkeypatch,
     def state_of(own):
         return len(own), own.total_steps, [x.tobytes() for x in leaves_of(mr.JointSampler(own).all().to_dict())]
 
-    def write():
-        if len(states) < 2:
+    def write_once_in_each_try(own, table):
+        if len(states) == own.is_detached:
             states.append(state_of(store) if len(store) else None)
             elsewhere(writes[later])
+        return RingView.filled(own, table)
 
     monkeypatch.setattr(scratch, "_MOST_IN_MEMORY_NBYTES", 0 if in_file else 1e9)
-    before_each(monkeypatch, reader.Reader, "filled", write)
+    monkeypatch.setattr(reader.Reader, "filled", write_once_in_each_try)
     store.save(tmp_path)
     monkeypatch.undo()
 

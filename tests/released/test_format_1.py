@@ -70,6 +70,16 @@ def test_a_store_on_disk_whose_writer_was_killed_between_two_lanes_of_one_write(
     assert np.load(folder / "settings.npy")[-1] == 2 and cursors[0, 0, 0, 0] != cursors[0, 1, -1, 0]
     steps = cursors[1, 0, 0, 0]
 
+    files = {file.name: file.read_bytes() for file in folder.iterdir()}
+    follower = mr.Store.open(folder, readonly=True)
+    before = mr.JointSampler(follower).all()
+    assert set(before.reward.ravel()) == {steps - 3, steps - 2} and (before.next_obs == before.obs + 1).all()
+    assert files == {file.name: file.read_bytes() for file in folder.iterdir()}
+
+    mr.Store.open(folder).close()
+    with pytest.raises(ValueError, match="Open it again"):
+        len(follower)
+    assert json.loads((folder / "manifest.json").read_text())["version"] == 2
     with mr.Store.open(folder) as store:
         batch = mr.JointSampler(store).all()
 
@@ -78,6 +88,16 @@ def test_a_store_on_disk_whose_writer_was_killed_between_two_lanes_of_one_write(
         assert (batch.obs == (batch.reward + np.repeat([0, 0.5], 3))[..., None]).all()
         assert (batch.next_obs == batch.obs + 1).all() and (batch.extras["note"] == -batch.reward).all()
         assert (batch.action_mask == (batch.action[..., None] == np.arange(3))).all()
+
+
+@pytest.mark.parametrize("cut_short", ["flush", "publish"])
+def test_a_migration_of_a_store_on_disk_may_be_cut_short(tmp_path, monkeypatch, cut_short):
+    whole, cut = (shutil.copytree(FORMAT_1 / "unfinished_write", tmp_path / name) for name in ("whole", "cut"))
+    with monkeypatch.context() as patch, pytest.raises(TypeError):
+        patch.setattr(f"marl_replay.files.mapped_files.MappedFiles.{cut_short}", None)
+        mr.Store.open(cut)
+
+    assert as_lists(mr.Store.open(cut)) == as_lists(mr.Store.open(whole))
 
 
 @pytest.mark.parametrize("prioritised", [False, True])
