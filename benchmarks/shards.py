@@ -62,6 +62,7 @@ def shards():
             "Ray: steps in, 2 collectors",
             taken["2 shards"] / taken["in process"],
             "of the rate in process",
+            at_least=0.2,
             measured=taken,
             unit="thousand a second",
         )
@@ -69,7 +70,7 @@ def shards():
             times = race({name: lambda s=s, n=size: fields(s.sample(n)) for name, s in samplers.items()}, seconds=0.1)
             yield rates_out(f"batches of {size}", {name: size / micros * 1000 for name, micros in times.items()})
         rates = np.median([[prefetched_rate(name, s) for name, s in samplers.items()] for _ in range(4)][1:], axis=0)
-        yield rates_out(f"prefetched batches of {BATCH}", dict(zip(samplers, rates.tolist(), strict=True)))
+        yield rates_out(f"prefetched batches of {BATCH}", dict(zip(samplers, rates.tolist(), strict=True)), 0.03)
 
 
 def prefetched_rate(name, sampler):
@@ -89,8 +90,13 @@ def prefetched_rate(name, sampler):
     return rate(draw, PREFETCHED * BATCH)
 
 
-def rates_out(what, given):
+def rates_out(what, given, at_least=None):
     ratio = given["2 shards"] / given["in process"]
     return Row(
-        f"Ray: steps out per agent, {what}", ratio, "of the rate in process", measured=given, unit="thousand a second"
+        f"Ray: steps out per agent, {what}",
+        ratio,
+        "of the rate in process",
+        at_least,
+        measured=given,
+        unit="thousand a second",
     )

@@ -7,8 +7,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from marl_replay.distributed.cluster import insist, running_ray, will_pass
-from marl_replay.rings import Backend, Rings
-from marl_replay.rings import Writer as ThreadWriter
+from marl_replay.rings import Backend, Rings, ThreadWriter
 from marl_replay.schema import Schema
 from marl_replay.store import Store
 

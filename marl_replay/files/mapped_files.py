@@ -1,10 +1,11 @@
 """The backend of a store on disk: a memory-mapped `.npy` file for each array, and who may write to them."""
 
+import contextlib
 import errno
 import math
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -96,6 +97,15 @@ class MappedFiles(Backend):
         if not self._is_writer:
             self.refusal = f"{self.directory} has been opened again since this process got the store"
             self._writers.close()
+
+    @contextlib.contextmanager
+    def without_writers(self) -> Iterator[bool]:
+        with contextlib.closing(FileLock(self.directory / "writer.lock")) as lock:
+            has_lock = False
+            with contextlib.suppress(OSError):
+                lock.acquire(wait=False)
+                has_lock = True
+            yield has_lock
 
     def forked(self) -> None:
         self._is_writer = False

@@ -49,7 +49,7 @@ from marl_replay.rings.soundness import find_damage
 from marl_replay.rings.storage import ColumnStorage
 from marl_replay.rings.transitions import AGENT_PLACES, COLUMN_PLACES, Transitions, write_transitions
 from marl_replay.rings.view import RingView
-from marl_replay.rings.writer import Writer
+from marl_replay.rings.writer import ThreadWriter
 
 __all__ = [
     "ADD",
@@ -83,8 +83,8 @@ __all__ = [
     "Rings",
     "Rows",
     "Snapshot",
+    "ThreadWriter",
     "Transitions",
-    "Writer",
     "agent_of",
     "apply_writes",
     "as_bytes",

@@ -9,12 +9,12 @@ from marl_replay.rings.commit import commit, explain
 from marl_replay.rings.pending import PendingArrays
 from marl_replay.rings.rings import Rings
 from marl_replay.rings.rows import RingArrays
-from marl_replay.rings.writer import Writer
+from marl_replay.rings.writer import ThreadWriter
 
 _commit = helper(commit.function)
 
 
-def apply_writes(rings: Rings, writer: Writer, writes: np.ndarray) -> None:
+def apply_writes(rings: Rings, writer: ThreadWriter, writes: np.ndarray) -> None:
     """Commit them in order, or raise at the first bad one. They are of the writer's dtype. Keep their lanes."""
     pending = writer.pending
     by_write = writes.view(np.uint8).reshape(len(writes), pending.writes.itemsize)

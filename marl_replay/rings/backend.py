@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -54,6 +55,10 @@ class Backend:
 
     def join_writers(self) -> None:
         """Called before a thread's first change to the arrays. It may set `refusal`."""
+
+    def without_writers(self) -> AbstractContextManager[bool]:
+        """Of a store that this process may not write: whether nobody else does, or can begin to during the block."""
+        return nullcontext(enter_result=True)
 
     def check_readable(self) -> None:
         """Of a shared store: raise if this process can no longer follow it."""

@@ -25,7 +25,7 @@ from marl_replay.rings.commit import advance_sequences, commit, explain
 from marl_replay.rings.pending import ADD, BEGIN, RESUME, PendingArrays
 from marl_replay.rings.rings import Rings
 from marl_replay.rings.rows import RingArrays
-from marl_replay.rings.writer import Writer
+from marl_replay.rings.writer import ThreadWriter
 from marl_replay.schema import ACTED_BEFORE, HEADER, MAX_AGE, OBSERVED, SHARED, WITH_STEP
 
 LIFE = np.dtype(
@@ -76,7 +76,7 @@ class Piece(Bound):
     lanes: Integers  # Each episode's.
 
 
-def write_piece(rings: Rings, writer: Writer, piece: Piece, start: int, stop: int) -> None:
+def write_piece(rings: Rings, writer: ThreadWriter, piece: Piece, start: int, stop: int) -> None:
     """Commit the writes with `start <= write < stop`, or raise at the first bad one. Keep the piece's lanes."""
     pending = writer.pending
     if not (rings.storages.by_table or rings.sends_writes):

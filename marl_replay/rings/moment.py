@@ -4,8 +4,20 @@ from typing import Annotated
 
 import numpy as np
 
-from marl_replay.kernels import NO, YES, ArrayOf, Bound, fence, helper, long_kernel, memcpy, memset, record_reader
-from marl_replay.rings.noting import BLOCKED, CHANGED, NOT_NOTED, UNDER_WAY, Notes, note_lane
+from marl_replay.kernels import (
+    NO,
+    YES,
+    ArrayOf,
+    Bound,
+    Integers,
+    fence,
+    helper,
+    long_kernel,
+    memcpy,
+    memset,
+    record_reader,
+)
+from marl_replay.rings.noting import BLOCKED, CHANGED, NOT_NOTED, Notes, note_lane
 from marl_replay.rings.rows import ByRing, RingArrays, header_address, position_of, present_tail
 from marl_replay.schema import HEADER, WITH_STEP
 
@@ -35,6 +47,7 @@ class Target(Bound):
     rows_per_slice: int
     first: ByRing  # The count of each ring's first row.
     done: ByRing  # The count up to which it is copied.
+    version: Integers  # [1]: that of the notes, for as long as their cursors are the copy's.
 
 
 @helper
@@ -57,24 +70,44 @@ def _copy_between(rings: RingArrays, notes: Notes, target: Target, lane: int, is
 
 @helper
 def _copy_newest_rows(rings: RingArrays, notes: Notes, target: Target, lane: int) -> int:
-    """Returns why it cannot, or 0. If a writer gets there first, the lane is noted anew."""
-    while True:
-        for agent in range(notes.first_agent, notes.end_agent):
-            cursor = notes.cursors[lane, agent]
-            if cursor.head - cursor.tail > target.rows_per_ring:
-                return TOO_SMALL
-            target.first[lane, agent] = cursor.tail
-            target.done[lane, agent] = cursor.tail
-        _copy_between(rings, notes, target, lane, YES)
-        are_whole = rings.lanes[lane].amends == notes.lanes[lane].amends
-        for agent in range(notes.first_agent, notes.end_agent):
-            cursor = notes.cursors[lane, agent]
-            are_whole &= present_tail(rings, lane, agent) <= max(cursor.head - 2, cursor.tail)
-        if are_whole:
-            return 0
-        notes.lanes[lane].sequence = NOT_NOTED
-        if note_lane(rings, notes, lane) & BLOCKED:
-            return BLOCKED
+    """Returns 0, or `TOO_SMALL`, or `CHANGED` if a writer has got there first."""
+    for agent in range(notes.first_agent, notes.end_agent):
+        cursor = notes.cursors[lane, agent]
+        if cursor.head - cursor.tail > target.rows_per_ring:
+            return TOO_SMALL
+        target.first[lane, agent] = cursor.tail
+        target.done[lane, agent] = cursor.tail
+    _copy_between(rings, notes, target, lane, YES)
+    are_whole = rings.lanes[lane].amends == notes.lanes[lane].amends
+    for agent in range(notes.first_agent, notes.end_agent):
+        cursor = notes.cursors[lane, agent]
+        are_whole &= present_tail(rings, lane, agent) <= max(cursor.head - 2, cursor.tail)
+    if are_whole:
+        return 0
+    notes.lanes[lane].sequence = NOT_NOTED
+    return CHANGED
+
+
+@helper
+def _find_moment(rings: RingArrays, notes: Notes, target: Target) -> int:
+    """Note all lanes, and copy their newest rows. Returns why it cannot, or 0."""
+    lanes = len(notes.cursors)
+    for _ in range(_PASSES):
+        found = 0
+        for lane in range(lanes):
+            found |= note_lane(rings, notes, lane)
+        for lane in range(0 if found else lanes):
+            found |= _copy_newest_rows(rings, notes, target, lane)
+        if not found or found & (BLOCKED | TOO_SMALL):
+            return found & (BLOCKED | TOO_SMALL)
+
+    for lane in range(lanes):  # The writers leave no quiet instant, so each lane gets a moment of its own.
+        found = CHANGED
+        while found == CHANGED:
+            found = note_lane(rings, notes, lane) & BLOCKED or _copy_newest_rows(rings, notes, target, lane)
+        if found:
+            return found
+    return 0
 
 
 @helper
@@ -119,21 +152,11 @@ def _undo_later_writes(copied: RingArrays, lane: int, agent: int, was_cleared: b
 @long_kernel
 def copy_moment(rings: RingArrays, notes: Notes, target: Target, copied: RingArrays) -> int:
     """Returns why it cannot, or 0. The notes then have the copy's cursors, which `copied` has too."""
-    lanes = len(notes.cursors)
-    found = CHANGED
-    for _ in range(_PASSES):
-        found = 0
-        for lane in range(lanes):
-            found |= note_lane(rings, notes, lane)
-        if not found & (CHANGED | UNDER_WAY) or found & BLOCKED:
-            break
-    if found & BLOCKED:
-        return BLOCKED
-    for lane in range(lanes):
-        fault = _copy_newest_rows(rings, notes, target, lane)
-        if fault:
-            return fault
+    fault = _find_moment(rings, notes, target)
+    if fault:
+        return fault
 
+    lanes = len(notes.cursors)
     has_more = True
     while has_more:
         has_more = False
@@ -147,6 +170,8 @@ def copy_moment(rings: RingArrays, notes: Notes, target: Target, copied: RingArr
             cursor.origin = cursor.tail
             _undo_later_writes(copied, lane, agent, rings.cursors[lane, agent].floor != cursor.floor)
         fence()
-        if rings.lanes[lane].rewrites != notes.lanes[lane].rewrites:
-            return REWRITTEN
-    return 0
+        fault |= REWRITTEN * (rings.lanes[lane].rewrites != notes.lanes[lane].rewrites)
+        notes.lanes[lane].sequence = NOT_NOTED
+    notes.version[0] += 1
+    target.version[0] = notes.version[0]
+    return fault

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 from collections.abc import Callable, Iterator
 from time import perf_counter, sleep
 from typing import Any, TypeVar
@@ -30,6 +29,7 @@ from marl_replay.rings.pages import sparse_zeros
 from marl_replay.rings.rings import Rings
 from marl_replay.rings.room import Allocate, Room
 from marl_replay.rings.rows import CURSOR, LANE
+from marl_replay.rings.storages import Storages
 from marl_replay.rings.view import RingView
 
 Result = TypeVar("Result")
@@ -37,7 +37,9 @@ Result = TypeVar("Result")
 _COPIED_PER_SECOND_NBYTES = 1e9
 _MOST_EMPTY_TRIES = 20
 _MOST_POOR_COPIES = 3
+_MOST_SPOILED_COPIES = 100
 _MOST_BLOCKED_SECONDS = 5
+_MOST_FAILING_SECONDS = 5
 
 
 class Overwritten(Exception):
@@ -59,6 +61,8 @@ class Reader(RingView):
         is_detached: whether the rows are a copy just now, which no writer changes.
     """
 
+    is_detached: bool
+
     def __init__(self, rings: Rings, agents: range | None = None) -> None:
         self.rings = rings
         self.agents = agents = range(len(rings.schema.agents)) if agents is None else agents
@@ -76,7 +80,6 @@ class Reader(RingView):
         self.version = self._notes.version.data
         self.lock = new_lock()
         self.margin = 0
-        self.is_detached = False
         self._last_margin = 0
         self._noted_commits = -1
         self._version_in_use = -1
@@ -86,7 +89,8 @@ class Reader(RingView):
     def _show_store(self) -> None:
         store = vars(self.rings).copy()  # In one step, since another thread may be adding masks.
         arrays = store["arrays"].replaced(cursors=self.cursors)
-        vars(self).update(schema=store["schema"], tables=store["tables"], storages=store["storages"], arrays=arrays)
+        shown = {name: store[name] for name in ("schema", "tables", "storages")}
+        vars(self).update(shown, arrays=arrays, is_detached=False)
 
     def blocks_others(self) -> bool:
         """Whether this thread holds a lock that another needs to use this reader, as it may in a signal handler."""
@@ -101,7 +105,8 @@ class Reader(RingView):
         if commits == self._noted_commits or self.is_detached:
             return
         found = note.run(rings.arrays, self._notes)
-        if found & BLOCKED or found == UNDER_WAY:  # The second has been under way since the last time.
+        has_stalled = found == UNDER_WAY  # A write that was under way at the last time still is.
+        if found & BLOCKED or has_stalled:
             self._note_when_free()
         if self._is_shared:
             rings.follow()
@@ -133,8 +138,8 @@ class Reader(RingView):
 
     # Checking what was read
 
-    def has_losses(self) -> bool:
-        """Whether any noted row has changed. If so, the notes say which."""
+    def look_for_losses(self) -> bool:
+        """Whether any noted row has changed. If so, the notes say which. This also sets the `margin`."""
         if self.is_detached or self._commits[0] == self._noted_commits:
             self.margin = 0
             return False
@@ -155,7 +160,7 @@ class Reader(RingView):
             raise Overwritten
         if self._commits[0] == self._noted_commits:
             self.margin = 0
-        elif self.has_losses() and not are_safe.run_for(rows.size)(self._notes, *_fields_of(rows), back, ahead):
+        elif self.look_for_losses() and not are_safe.run_for(rows.size)(self._notes, *_fields_of(rows), back, ahead):
             raise Overwritten
 
     def oldest_intact(self, lane: int) -> np.ndarray:
@@ -194,7 +199,7 @@ class Reader(RingView):
                 return work(*arguments)
             except (Overwritten, NotEnoughData) as error:
                 # A lack of steps may have been told from rows that were changing.
-                if isinstance(error, NotEnoughData) and not self.has_losses():
+                if isinstance(error, NotEnoughData) and not self.look_for_losses():
                     raise
             finally:
                 self._version_in_use = outer
@@ -204,29 +209,38 @@ class Reader(RingView):
                 self._version_in_use = outer
 
     def _attempt_again(self, work: Callable[[], Result], started: float) -> Result:
-        nbytes = self.rings.nbytes_held
-        may_copy = limit_exceeded_by(4 * nbytes) is None
         empty_tries = 0
+        was_copy = False
         while True:
-            copies = may_copy and perf_counter() - started > nbytes / _COPIED_PER_SECOND_NBYTES
             self.margin = self._last_margin
             try:
-                with self.detached() if copies else self._without_rewrites(self._was_rewritten()):
+                with self._help_after(perf_counter() - started):
                     self.refresh_within_attempt()
+                    was_copy = self.is_detached
                     return work()
             except Overwritten:
                 pass
             except NotEnoughData:
                 empty_tries += 1
-                if empty_tries >= _MOST_EMPTY_TRIES or not (copies or self.has_losses()):
+                if empty_tries >= _MOST_EMPTY_TRIES or not (was_copy or self.look_for_losses()):
                     raise
 
-    def _was_rewritten(self) -> bool:
-        noted = self._notes.lanes["rewrites"]
-        return bool((self.rings.lanes["rewrites"][: len(noted)] != noted).any())
-
-    def _without_rewrites(self, wanted: bool) -> contextlib.AbstractContextManager[None]:
-        return self.rings.keeping_lock(REWRITING) if wanted and self.rings.may_write else contextlib.nullcontext()
+    def _help_after(self, seconds: float) -> contextlib.AbstractContextManager[None]:
+        """What the next try needs, once those before it have failed for so long."""
+        rings = self.rings
+        nbytes = rings.nbytes_held * len(self.agents) // len(self.schema.agents)
+        if seconds <= nbytes / _COPIED_PER_SECOND_NBYTES:
+            return contextlib.nullcontext()
+        if limit_exceeded_by(4 * nbytes) is None:
+            return self.detached()
+        if seconds <= _MOST_FAILING_SECONDS:
+            return contextlib.nullcontext()
+        if not rings.may_write:
+            raise RuntimeError(
+                "Writers change this store's rows faster than this call can read them, and it is too large to copy. "
+                "A read-only store cannot make them wait. Ask for fewer steps at a time."
+            )
+        return rings.keeping(np.arange(self.schema.lanes))
 
     def as_of_one_moment(self, work: Callable[[], Result], allocate: Allocate | None = None) -> Result:
         """Call `work`, which reads all rows and calls `check_unchanged`. If that raises, call it again on a copy."""
@@ -249,54 +263,51 @@ class Reader(RingView):
         """
         room = None
         try:
-            with contextlib.ExitStack() as locks:
-                room = self._copy(allocate, locks)
-                storages = self.storages.copy() if self.storages.by_table else self.storages
+            while not self.is_detached:
+                room, storages = self._copy(allocate)
+                vars(self).update(tables=room.tables, arrays=room.arrays, storages=storages, is_detached=True, margin=0)
+                if self.version[0] != room.target.version[0]:  # A signal handler has noted other cursors meanwhile.
+                    self._show_store()
             self.rings.backend.check_readable()
-            vars(self).update(tables=room.tables, arrays=room.arrays, storages=storages, is_detached=True, margin=0)
             yield
         finally:
-            self._forget_cursors()
+            self._noted_commits = -1
             self._show_store()
-            self.is_detached = False
             if room is not None:
                 room.empty()
 
-    def _forget_cursors(self) -> None:
-        self._noted_commits = -1
-        self._notes.lanes["sequence"] = NOT_NOTED
-        self._notes.version[0] += 1
-
-    def _copy(self, allocate: Allocate | None, locks: contextlib.ExitStack) -> Room:
-        """It leaves the compressed values locked, so that they can be copied too."""
+    def _copy(self, allocate: Allocate | None) -> tuple[Room, Storages]:
+        """It leaves the copy's cursors in the notes."""
         rings = self.rings
-        fault = TOO_SMALL
+        self.refresh()
+        room = self._new_room(allocate)
         poor_copies = 0
-        started = perf_counter()
-        for tries in itertools.count():
-            self._forget_cursors()
+        spoiled_copies = 0
+        while True:
+            held = rings.rows_held[:, self.agents].sum()
+            holds_rewrites = spoiled_copies > 0 and rings.may_write
+            with rings.keeping_lock(REWRITING) if holds_rewrites else contextlib.nullcontext():
+                fault, storages = self._copy_into(room)
+            if rings.started and room.schema is not rings.schema:
+                fault = TOO_SMALL
+            if not fault:  # Half of the rows are lost only if this thread had to pause.
+                poor_copies += 1
+                if 2 * self.rows_held.sum() >= held or poor_copies > _MOST_POOR_COPIES:
+                    return room, storages
+            spoiled_copies += fault == REWRITTEN
+            if spoiled_copies > _MOST_SPOILED_COPIES:
+                raise RuntimeError("write_back keeps changing this store. A read-only one cannot make it wait.")
             self.refresh()
-            if fault == TOO_SMALL:
+            if fault & TOO_SMALL:
                 room = self._new_room(allocate)
-            if fault == REWRITTEN:
-                locks.enter_context(self._without_rewrites(wanted=True))
-                if tries > _MOST_EMPTY_TRIES and perf_counter() - started > _MOST_BLOCKED_SECONDS:
-                    raise RuntimeError("write_back keeps changing this store. A read-only one cannot make it wait.")
-            held = int(self.rows_held.sum())
-            with contextlib.ExitStack() as values_locked:
-                if self.storages.by_table:
-                    values_locked.enter_context(self.storages.lock)
-                fault = copy_moment.run(rings.arrays, self._notes, room.target, room.arrays)
-                self._notes.version[0] += 1
-                if rings.started and room.schema is not rings.schema:
-                    fault = TOO_SMALL
-                # Half of the rows are lost only if this thread had to pause.
-                is_poor = not fault and 2 * int(self.rows_held.sum()) < held
-                poor_copies += is_poor
-                if not fault and not (is_poor and poor_copies <= _MOST_POOR_COPIES):
-                    locks.enter_context(values_locked.pop_all())
-                    break
-        return room
+
+    def _copy_into(self, room: Room) -> tuple[int, Storages]:
+        """Returns why it cannot or 0, and the compressed values of the same moment."""
+        storages = self.rings.storages
+        with storages.lock if storages.by_table else contextlib.nullcontext():
+            self._noted_commits = -1
+            fault = copy_moment.run(self.rings.arrays, self._notes, room.target, room.arrays)
+            return fault, storages.copy() if storages.by_table and not fault else storages
 
     def _new_room(self, allocate: Allocate | None) -> Room:
         ring_size = self.schema.ring_size

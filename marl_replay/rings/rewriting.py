@@ -1,6 +1,5 @@
 """Changing the reward and the extras of steps that are already stored."""
 
-import contextlib
 from collections.abc import Mapping
 from typing import Annotated
 
@@ -9,7 +8,7 @@ import numpy as np
 from marl_replay.kernels import YES, ArrayOf, Strided, address_of, copy, fence, kernel
 from marl_replay.rings.commit import advance_sequences
 from marl_replay.rings.index import encode_index
-from marl_replay.rings.owners import REWRITING
+from marl_replay.rings.owners import ALL_TAKEN, REWRITING, give_back, take
 from marl_replay.rings.rewritten_row import move_step_values
 from marl_replay.rings.rings import Rings
 from marl_replay.rings.rows import RingArrays, Rows, header_of, position_of
@@ -59,14 +58,22 @@ def rewrite(
         changes["target_offset"][:, -1] = _REWARD_OFFSET
     values = np.concatenate(parts, axis=1)
     lanes = np.flatnonzero(np.bincount(rows["lane"]))
-    with writer.in_use, contextlib.nullcontext() if are_newest else rings.keeping_lock(REWRITING), rings.keeping(lanes):
-        _rewrite.run(rings.arrays, lanes, are_newest, rows, changes, values)
+    locks = lanes if are_newest else np.append(rings.schema.lanes + REWRITING, lanes)
+    token = writer.staged.token
+    with writer.in_use:
+        while (busy := _rewrite.run(rings.arrays, locks, token, are_newest, rows, changes, values)) != ALL_TAKEN:
+            rings.wait_for(busy)
 
 
 @kernel
 def _rewrite(
-    rings: RingArrays, lanes: Strided, are_newest: bool, rows: Rows, changes: _Changes, values: _RowBytes
-) -> None:
+    rings: RingArrays, locks: Strided, token: int, are_newest: bool, rows: Rows, changes: _Changes, values: _RowBytes
+) -> int:
+    """Returns what taking the `locks` does. They are the rows' lanes, after `REWRITING` unless those `are_newest`."""
+    busy = take(rings, locks, token)
+    if busy != ALL_TAKEN:
+        return busy
+    lanes = locks[0 if are_newest else 1 :]
     for lane in lanes:
         rings.lanes[lane].blocks = True
         rings.lanes[lane].writes = 0
@@ -97,3 +104,5 @@ def _rewrite(
         state.rewritten = 0
         fence()
     advance_sequences(rings, lanes)
+    give_back(rings, locks, token)
+    return ALL_TAKEN

@@ -36,7 +36,7 @@ from marl_replay.rings.rows import CURSOR, WORDS_PER_CURSOR, RingArrays
 from marl_replay.rings.storage import ColumnStorage
 from marl_replay.rings.storages import Storages
 from marl_replay.rings.view import RingView, column_addresses
-from marl_replay.rings.writer import Writer
+from marl_replay.rings.writer import ThreadWriter
 from marl_replay.schema import Agent, Schema, refusal
 
 ANY_NUMBER = -2
@@ -49,14 +49,16 @@ _IN_ANOTHER_CALL = (
 
 
 class _Threads(threading.local):
-    writer: Writer | None = None
+    writer: ThreadWriter | None = None
 
 
 class Rings(RingView):
     """One ring of rows for each agent and lane, as writers see them.
 
     The threading rule: write through `writer()` and `commit`. Read through a `Reader`, or while `keeping` the lanes.
-    The first write may replace `schema`, `tables` and `arrays`, to add masks.
+
+    The first write settles the masks, and may replace `schema`, `tables` and `arrays` for that. In a shared store it
+    may come from another process, so until this one has noticed it, each use looks for it.
 
     Args:
         identity: given for arrays that the backend has already.
@@ -187,7 +189,7 @@ class Rings(RingView):
 
     # Writing
 
-    def writer(self) -> Writer:
+    def writer(self) -> ThreadWriter:
         """This thread's. A call that changes the store must not run in the middle of another that does."""
         if self._may_lag:
             self._notice_start()
@@ -196,7 +198,7 @@ class Rings(RingView):
         if writer is None:
             self.backend.join_writers()
             needs_only_kernel = not (self._may_lag or self.sends_writes or self.storages.by_table)
-            writer = threads.writer = Writer(self.arrays, PendingWrites(self.schema), needs_only_kernel)
+            writer = threads.writer = ThreadWriter(self.arrays, PendingWrites(self.schema), needs_only_kernel)
             if threads is not self._threads:  # Another thread has just added masks.
                 return self.writer()
         # The second test is for a lock that an earlier KeyboardInterrupt has left with this thread.
@@ -205,16 +207,16 @@ class Rings(RingView):
         return writer
 
     @contextlib.contextmanager
-    def beginning(self, masks: Callable[[], Mapping[Agent, spaces.Space]]) -> Iterator[Writer]:
+    def beginning(self, masks: Callable[[], Mapping[Agent, spaces.Space]]) -> Iterator[ThreadWriter]:
         """A writer in use, for a call that begins episodes. If it is the store's first, the rows get its `masks()`."""
-        writer = self.writer()
-        is_first = not self.backend.refusal and not self.started
-        with self.keeping_lock(FIRST_WRITE) if is_first else contextlib.nullcontext():
-            if is_first and not self.started:
+        self.writer()
+        with self.keeping_first_write():
+            if not (self.backend.refusal or self.started):
                 self._adopt_masks(masks())
             writer = self.writer()
             with writer.in_use:
                 yield writer
+        self._notice_start()
 
     def _adopt_masks(self, masks: Mapping[Agent, spaces.Space]) -> None:
         # In a shared store, another process may have published other masks, and then have stored nothing.
@@ -225,7 +227,7 @@ class Rings(RingView):
             except (OSError, OverflowError, MemoryError) as error:
                 raise self.backend.too_large(schema.nbytes, error) from None
 
-    def commit(self, writer: Writer, writes: int = 1) -> None:
+    def commit(self, writer: ThreadWriter, writes: int = 1) -> None:
         """Store the first `writes` pending writes, or raise a `ValueError` and store nothing."""
         while True:
             if self.backend.refusal:
@@ -242,13 +244,13 @@ class Rings(RingView):
                 raise explain(writer.pending, fault)
             self.wait_for(~fault)
 
-    def _check_masks(self, writer: Writer) -> None:
+    def _check_masks(self, writer: ThreadWriter) -> None:
         """Only a call that does not begin an episode can have been filled before the store's first write."""
         is_first = self.lanes["owner"][self.schema.lanes + FIRST_WRITE] == writer.staged.token | KEPT
         if not (is_first or (self.started and writer.pending.schema.info_masks == self.schema.info_masks)):
             raise no_episode(writer.staged.lane[0])
 
-    def _commit_compressed(self, writer: Writer, writes: int) -> int:
+    def _commit_compressed(self, writer: ThreadWriter, writes: int) -> int:
         storages = self.storages
         storages.has_waiting_writer = True
         with storages.lock:
@@ -297,12 +299,13 @@ class Rings(RingView):
             raise refusal(str(self.backend.refusal))
         token = own_token()
         wanted = lanes[self.lanes["owner"][lanes] != token | KEPT]
+        give_back = stop_keeping.run
         try:
             while (busy := try_to_keep.run(self.arrays, wanted, token)) != ALL_TAKEN:
                 self.wait_for(busy)
             yield
         finally:
-            stop_keeping.run(self.arrays, wanted, token)
+            give_back(self.arrays, wanted, token)
 
     def kept_here(self) -> np.ndarray:
         """For each lane, whether this thread is `keeping` it."""
@@ -311,6 +314,10 @@ class Rings(RingView):
     def keeping_lock(self, lock: int) -> contextlib.AbstractContextManager[None]:
         """`keeping`, for one of the further locks."""
         return self.keeping(np.array([self.schema.lanes + lock]))
+
+    def keeping_first_write(self) -> contextlib.AbstractContextManager[None]:
+        """Nobody else makes the store's first write during the block. Take this before any lane."""
+        return contextlib.nullcontext() if self.backend.refusal or self.started else self.keeping_lock(FIRST_WRITE)
 
     def wait_for(self, lane: int) -> None:
         """Let a little time pass, for a lane that is another's."""

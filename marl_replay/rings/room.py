@@ -43,6 +43,7 @@ class Room:
             rows_per_ring=rows_per_ring,
             rows_per_slice=max(_SLICE_NBYTES // sum(region[-1] for region in regions), 1),
             first=sparse_zeros(source.cursors.shape, np.int64),
+            version=np.zeros(1, np.int64),
             done=sparse_zeros(source.cursors.shape, np.int64),
         )
         columns = column_addresses(self.tables, PendingWrites(schema))

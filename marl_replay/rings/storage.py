@@ -9,7 +9,8 @@ class ColumnStorage(abc.ABC):
     """Keeps the values of one large observation array in a way of its own. The rows hold only keys.
 
     `Store(..., storage=Kind)` makes one `Kind(shape, dtype)` for each observation array of more than 512 bytes, in
-    each group of agents. Its methods are called one at a time. It must survive `pickle` and `copy.deepcopy`.
+    each group of agents. Its methods are called one at a time. It must survive `pickle` and `copy.deepcopy`,
+    whose copies a later `put` must not change. A draw or a save beside a writer may make such a copy.
     """
 
     def __init__(self, shape: tuple[int, ...], dtype: np.dtype) -> None:

@@ -29,7 +29,7 @@ from marl_replay.rings.owners import ALL_TAKEN, KEPT, give_back, take
 from marl_replay.rings.pending import ADD, BEGIN, PendingArrays, PendingWrites
 from marl_replay.rings.rings import Rings
 from marl_replay.rings.rows import CURSOR, RingArrays, position_of, rows_between
-from marl_replay.rings.writer import Writer
+from marl_replay.rings.writer import ThreadWriter
 from marl_replay.schema import SHARED, WITH_OBSERVATION, WITH_STEP
 
 PLACE = np.dtype(
@@ -67,7 +67,7 @@ class Transitions(Bound):
 
 
 def write_transitions(
-    rings: Rings, writer: Writer, given: Transitions, arrays: list[np.ndarray], count: int, first_lane: int
+    rings: Rings, writer: ThreadWriter, given: Transitions, arrays: list[np.ndarray], count: int, first_lane: int
 ) -> None:
     """Store all transitions, or raise and store none.
 
@@ -87,7 +87,7 @@ def write_transitions(
 
 
 def _write_through_python(
-    rings: Rings, writer: Writer, given: Transitions, arrays: list[np.ndarray], number: int, lane: int
+    rings: Rings, writer: ThreadWriter, given: Transitions, arrays: list[np.ndarray], number: int, lane: int
 ) -> None:
     pending = writer.pending.arrays
     goes_on = _stage_one.run(rings.arrays, pending, given, arrays, number, lane, BEGIN)

@@ -9,7 +9,7 @@ from marl_replay.rings.pending import PendingWrites
 from marl_replay.rings.rows import RingArrays
 
 
-class Writer:
+class ThreadWriter:
     """Each thread fills pending writes of its own, so it waits for no other meanwhile.
 
     Attributes:

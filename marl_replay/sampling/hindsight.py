@@ -110,7 +110,7 @@ class Relabeller:
 
     def check(self, result: Relabelling, cells: Picks) -> None:
         """Raise `Overwritten` if the row of a new goal may have changed."""
-        if not self._reader.has_losses():
+        if not self._reader.look_for_losses():
             return
         goals = np.empty(result.goals.shape, ROW)
         goals["agent"] = self._rule.team[:, None] if self._joint else cells["agent"]

@@ -31,7 +31,11 @@ class _OnePoolSampler(Sampler):
         def fetch() -> Batch:
             self._on_stride.require_steps()
             self._checked_size(self._on_stride.least)
-            return self._fetcher.steps(self._on_stride.every_step(), None, is_draw=False)
+            picks = self._on_stride.every_step()
+            if self._reader.margin:  # A writer would overwrite the oldest before this call had them.
+                at_risk = self._reader.at_risk(picks, self._fetcher.lookback)
+                picks = np.delete(picks, at_risk, axis=1) if len(at_risk) < picks.size else picks
+            return self._fetcher.steps(picks, None, is_draw=False)
 
         return self._attempt(fetch)
 

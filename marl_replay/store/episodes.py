@@ -179,6 +179,8 @@ class _Walk:
         # numbers[agent] has the episode of each row. Those with `first <= number < stop` are whole.
         if reader.schema.turn_based:
             for agent, own in enumerate(headers):
+                if self._places[agent] < heads[agent] <= starts[agent]:  # Any episode may have lost this agent's rows.
+                    return np.empty(0, LIFE), True
                 if starts[agent] > self._places[agent] and len(own):
                     self._first_whole = max(self._first_whole, int(numbers[agent][0]) + int(acted_before[agent][0]))
             first = self._first_whole

@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from marl_replay.common import names_in_words
-from marl_replay.rings import Rings, Writer
+from marl_replay.rings import Rings, ThreadWriter
 from marl_replay.schema import (
     LABELS,
     MASK,
@@ -41,7 +41,9 @@ def masks_like_batch(schema: Schema, masks: Tree) -> dict[Agent, Any]:
 class BatchCall:
     """One call for many lanes. Hold `writer.in_use` from here until `commit`."""
 
-    def __init__(self, rings: Rings, writer: Writer, operation: int, lanes: Any = None, present: Any = None) -> None:
+    def __init__(
+        self, rings: Rings, writer: ThreadWriter, operation: int, lanes: Any = None, present: Any = None
+    ) -> None:
         self._rings = rings
         self._writer = writer
         self._pending = pending = writer.pending

@@ -492,14 +492,15 @@ class Store(Views):
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy is a store in memory with the same rows, wherever the original lives."""
         if get_spawning_popen() is not None and self.rings.backend.is_shared:  # As with cloudpickle, for a new process.
-            return _for_other_process(self)
+            return _arrive, self.rings.backend.for_other_process(self.rings)
         return _from_snapshot, (capture(self.rings),)
 
 
 def _for_other_process(store: Store) -> Any:
     """How `multiprocessing` pickles a store. One that other processes can see arrives as the same store."""
     rings = store.rings
-    if not rings.backend.is_shared:
+    has_own_way = type(store).__reduce__ is not Store.__reduce__ or type(store).__reduce_ex__ is not Store.__reduce_ex__
+    if has_own_way or not rings.backend.is_shared:
         return store.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
     return _arrive, rings.backend.for_other_process(rings)
 

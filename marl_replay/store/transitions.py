@@ -12,8 +12,8 @@ from marl_replay.rings import (
     CURSOR,
     ArrayFinder,
     PendingWrites,
+    ThreadWriter,
     Transitions,
-    Writer,
     write_transitions,
 )
 from marl_replay.schema import LABELS, SHARED, Agent, Column, DoesNotFit, Leaf, SpaceSpec, array_space, refusal
@@ -122,7 +122,7 @@ class TransitionWriter:
         with rings.beginning(lambda: rings.schema.info_masks) as writer:
             self._write(writer, arrays, count)
 
-    def _write(self, writer: Writer, arrays: list[Any], count: int) -> None:
+    def _write(self, writer: ThreadWriter, arrays: list[Any], count: int) -> None:
         with writer.in_use, self._lock:
             if not self._finder.find(arrays, count):
                 arrays = [self._checked(number, array, count) for number, array in enumerate(arrays)]

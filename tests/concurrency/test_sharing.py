@@ -88,6 +88,28 @@ def test_pickle_and_deepcopy_still_make_a_copy(place):
         assert (len(twin), len(store)) == (2, 1) and not twin.rings.backend.is_shared
 
 
+class Named(mr.Store):
+    def __reduce__(self):
+        return str, ("its own way",)
+
+
+def test_a_subclass_that_pickles_in_its_own_way_keeps_that(place):
+    store = Named.from_rings(numbers_store(**place).rings)
+
+    assert pickle.loads(multiprocessing.reduction.ForkingPickler.dumps(store)) == "its own way"
+
+
+def test_a_closed_store_is_read_and_copied_from_after_its_folder_has_moved(tmp_path):
+    store = numbers_store(path=tmp_path / "first")
+    store.extend(one_life([1, 2], ends="terminated"))
+    store.close()
+    assert numbers_store().extend(store) == 1
+
+    (tmp_path / "first").rename(tmp_path / "second")
+
+    assert len(store) == numbers_store().extend(store) == 1
+
+
 def test_a_data_loaders_workers_draw_what_is_added_after_their_start(place):
     torch = pytest.importorskip("torch")
     store = one_life([1, 2], **place)

@@ -1,8 +1,10 @@
 """A writer gets on at any point of a draw, a callback or a save, and these still give what they should."""
 
 import concurrent.futures
+import contextlib
 import itertools
 import pickle
+import sys
 import threading
 
 import numpy as np
@@ -16,7 +18,8 @@ from marl_replay.rings import RingView, reader
 from marl_replay.sampling.gather import GatherPlan
 from marl_replay.schema import leaves_of
 from tests.concurrency import story
-from tests.play import live, one_life
+from tests.play import live, numbers_store, one_life
+from tests.store.test_signals_and_forks import interrupt_everywhere
 
 
 @pytest.fixture
@@ -163,20 +166,104 @@ def test_a_copy_undoes_the_writes_that_come_after_its_moment():
     assert room.tables["group0"].tobytes() == wanted.rings.tables["group0"].tobytes()
 
 
-def test_write_back_that_spoils_a_draw_waits_for_the_next_try(monkeypatch):
-    store, threads = one_life([1, 2, 3]), []
+def test_write_back_waits_for_no_draw_however_often_it_spoils_it(monkeypatch, elsewhere):
+    store, rewards = one_life([1, 2, 3]), itertools.count()
     batch = (sampler := mr.AgentSampler(store)).all()
+    before_each(monkeypatch, GatherPlan, "fill", lambda: elsewhere(write_back))
 
     def write_back():
-        threads.append(
-            threading.Thread(target=sampler.write_back, args=(batch,), kwargs={"reward": [len(threads)] * 2})
-        )
-        threads[-1].start()
-        threads[-1].join(100 if len(threads) == 1 else 0.1)
+        sampler.write_back(batch, reward=[next(rewards)] * 2)
 
-    monkeypatch.setattr(reader, "_COPIED_PER_SECOND_NBYTES", 1e-9)
-    before_each(monkeypatch, GatherPlan, "fill", write_back)
+    assert sampler.all().reward.tolist() == (store.reward[0, :2] - 1).tolist()
 
-    assert sampler.all().reward.tolist() == [0, 0]
-    threads[1].join()
-    assert store.reward[0, :2].tolist() == [1, 1]
+
+@pytest.mark.parametrize("readonly", [False, True])
+def test_a_draw_ends_also_on_a_store_that_is_too_large_to_copy(tmp_path, monkeypatch, readonly):
+    store, writers = story.new_store(40, 1, path=tmp_path), []
+    story.play(store, 0, 10)
+    sampler = mr.JointSampler(mr.Store.open(tmp_path, readonly=True) if readonly else store, gamma=story.GAMMA)
+
+    def overwrite_all():
+        writers.append(threading.Thread(target=story.play, args=(store, 0, 20)))
+        writers[-1].start()
+        writers[-1].join(0.2 if store.rings.kept_here().all() else 100)
+
+    monkeypatch.setattr(reader, "limit_exceeded_by", lambda _: 1)
+    monkeypatch.setattr(reader, "_MOST_FAILING_SECONDS", 0.05)
+    before_each(monkeypatch, GatherPlan, "fill", overwrite_all)
+
+    with pytest.raises(RuntimeError, match="too large to copy") if readonly else contextlib.nullcontext():
+        story.check(sampler.all(), 1)
+    writers[-1].join()
+
+
+def test_extend_and_a_first_begin_do_not_wait_for_each_other_for_ever():
+    store, source = numbers_store(lanes=2), one_life([10, 11], ends="terminated")
+    extender = threading.Thread(target=store.extend, args=(source,), daemon=True)
+
+    class Slow:
+        def __array__(self, *_, **__):
+            extender.start()
+            extender.join(0.2)
+            return np.array(1)
+
+    beginner = threading.Thread(target=store.begin, args=({"a": Slow()},), daemon=True)
+    beginner.start()
+    beginner.join(100), extender.join(100)
+
+    assert store.rings.alive(0) == [1] and mr.AgentSampler(store).all().lane.tolist() == [1]
+
+
+def test_an_interrupted_write_back_leaves_no_lane_taken_while_its_traceback_lives():
+    store, errors = one_life([1, 2], shared=True), []
+    batch = (sampler := mr.AgentSampler(store)).all()
+
+    def interrupt():
+        raise KeyboardInterrupt
+
+    def write_back():
+        try:
+            sampler.write_back(batch, reward=[1])
+        except KeyboardInterrupt as error:
+            errors.append(error)
+        assert not store.rings.lanes["owner"].any()
+
+    write_back()
+    assert interrupt_everywhere(write_back, interrupt, stride=1) == len(errors) > 10
+
+
+def test_a_handler_may_draw_and_write_anywhere_in_a_draw_that_needs_a_copy(monkeypatch):
+    store, is_in_handler = story.new_store(13, 1), []
+    writer, sampler = story.tell(store, 0), mr.JointSampler(store, history=2, gamma=story.GAMMA, priority=mr.Priority())
+    list(itertools.islice(writer, 20))
+
+    def overwrite():
+        profile = sys.getprofile()
+        sys.setprofile(None)
+        is_in_handler or list(itertools.islice(writer, 9))
+        sys.setprofile(profile)
+
+    def handler():
+        is_in_handler.append(next(writer))
+        story.check(sampler.sample(20), 1, history=2)
+        is_in_handler.clear()
+
+    before_each(monkeypatch, GatherPlan, "fill", overwrite)
+    story.check(sampler.sample(20), 1, history=2)
+
+    assert interrupt_everywhere(lambda: story.check(sampler.sample(20), 1, history=2), handler, stride=1) > 100
+
+
+def test_a_walk_of_episodes_gives_none_of_which_an_agent_has_been_overwritten():
+    store = numbers_store("ab", capacity=600, turn_based=True)
+    for _ in range(290):
+        store.begin({"a": 1, "b": 1})
+        store.add({"a": 0, "b": 0}, {"a": 2, "b": 2}, {"a": 0, "b": 0}, {"a": True, "b": True}, {})
+    episodes = store.episodes()
+    next(episodes)
+
+    store.begin({"a": 1})
+    for _ in range(600):
+        store.add({"a": 0}, {"a": 2}, {"a": 0}, {}, {})
+
+    assert [episode.agents for episode in episodes] == []

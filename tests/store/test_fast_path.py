@@ -69,9 +69,9 @@ def test_with_other_object_offsets_the_general_path_is_taken(field, monkeypatch)
         patch.setattr(object_layout, "ARRAY", wrong)
         object_layout.offsets_are_right.cache_clear()
         store = numbers_store("ab", seen=SEEN)
+        store.begin(dict.fromkeys("ab", FRAME))
     object_layout.offsets_are_right.cache_clear()
 
-    store.begin(dict.fromkeys("ab", FRAME))
     store.add(*step_with([values[0] for values in VALUES]))
 
     assert store.rings.writer().fast_path is None and store.reward[:, 0].tolist() == [0.5, 0.5]

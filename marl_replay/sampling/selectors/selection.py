@@ -26,7 +26,7 @@ BAD_ERRORS = "errors holds a NaN, or an infinite or overflowing value. No priori
 
 
 class Selection(abc.ABC):
-    """Chooses steps for all pools of one sampler. Any thread may call it, and it takes the reader's lock."""
+    """Chooses steps for all pools of one sampler. Any thread may call it, and `draw` makes its own attempt."""
 
     learns = False
     """Whether it has a use for `update`."""

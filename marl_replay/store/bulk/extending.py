@@ -9,7 +9,7 @@ import numpy as np
 
 from marl_replay.common import names_in_words
 from marl_replay.files import scratch_for
-from marl_replay.rings import END, LIFE, ROW, Lives, Reader, Rings, Writer, capture, restore
+from marl_replay.rings import END, LIFE, ROW, Lives, Reader, Rings, ThreadWriter, capture, restore
 from marl_replay.schema import LABELS, MASK, Agent, Schema, SpaceSpec, Tree, convert, copied, map_tree, refusal
 from marl_replay.store.bulk.fitting import fitted
 from marl_replay.store.bulk.placing import Placement, place
@@ -23,27 +23,30 @@ def extend(rings: Rings, source: Rings | Iterable[Episode], fill: Mapping[str, T
     """See `Store.extend`."""
     fill = _checked_fill(rings.schema, fill)
     if not isinstance(source, Rings):
-        return _from_episodes(rings, _listed(source), fill)
+        episodes = _listed(source)  # The user's iterator runs before any lane is kept.
+        with _keeping_free_lanes(rings):
+            return _from_episodes(rings, episodes, fill)
     other = restore(capture(rings)) if source.identity == rings.identity else source
-    with contextlib.ExitStack() as stack:
-        # Always in the same order, so that two stores can be extended with each other at the same time.
-        if rings.identity < other.identity:
-            stack.enter_context(_keeping_free_lanes(rings))
-        return _from_store(rings, stack.enter_context(_standing_still(other)), fill)
+    # Always in the same order, so that two stores can be extended with each other at the same time.
+    if rings.identity < other.identity:
+        with _keeping_free_lanes(rings), _standing_still(other) as reader:
+            return _from_store(rings, reader, fill)
+    with _standing_still(other) as reader, _keeping_free_lanes(rings):
+        return _from_store(rings, reader, fill)
 
 
 @contextlib.contextmanager
 def _standing_still(rings: Rings) -> Iterator[Reader]:
-    """The source's writers wait. Where this process cannot make them, it reads a copy."""
+    """The source's writers wait. If it has writers that this process cannot hold up, it reads a copy."""
     reader = Reader(rings)
+    lanes = np.arange(rings.schema.lanes)
     with reader.lock, contextlib.ExitStack() as stack:
         if rings.may_write:
-            stack.enter_context(rings.keeping(np.arange(rings.schema.lanes)))
-        elif rings.backend.is_shared:
+            stack.enter_context(rings.keeping(lanes))
+        elif not stack.enter_context(rings.backend.without_writers()) or (rings.lanes["sequence"] % 2).any():
             stack.enter_context(reader.detached(scratch_for(rings, None)))
+            reader.recount(lanes)
         reader.refresh()
-        if reader.is_detached:
-            reader.recount(np.arange(rings.schema.lanes))
         yield reader
 
 
@@ -51,7 +54,7 @@ def _standing_still(rings: Rings) -> Iterator[Reader]:
 def _keeping_free_lanes(rings: Rings) -> Iterator[None]:
     """Those without an open life. Other lanes' writers go on."""
     rings.writer()
-    with rings.keeping(np.flatnonzero(~rings.cursors["alive"].any(1))):
+    with rings.keeping_first_write(), rings.keeping(np.flatnonzero(~rings.cursors["alive"].any(1))):
         yield
 
 
@@ -91,29 +94,24 @@ def _from_episodes(rings: Rings, episodes: list[Episode], fill: dict[str, Tree])
 
 
 def _copy(rings: Rings, lives: Lives, masks: Mapping[Agent, Tree], source_for: Callable[[Schema], Source]) -> int:
-    """`masks` are like those of the lives, with one leading axis."""
-    with _keeping_free_lanes(rings):
-        if not len(lives):
-            return 0
-        free_lanes = np.flatnonzero(rings.kept_here() & ~rings.cursors["alive"].any(1))
-        if not len(free_lanes):
-            raise refusal(
-                "Every lane has an open episode, so there is none to copy into. End one with store.end(lane=)"
-            )
-        with rings.beginning(lambda: rings.schema.masks_like(masks, lead=1)) as writer:
-            schema = rings.schema
-            if lost := [agent for agent in masks if agent not in schema.info_masks]:
-                raise refusal(
-                    f"The source has an {MASK} of {names_in_words(lost)}, but the store's first begin had none"
-                )
-            source = source_for(schema)
-            rows_written = rings.cursors["head"][free_lanes].sum(1)
-            placement = place(lives, len(schema.agents), schema.turn_based, free_lanes, rows_written)
-            check_lives(schema, placement, source)
-            return _write(rings, writer, placement, source)
+    """`masks` are like those of the lives, with one leading axis. Keep the free lanes."""
+    if not len(lives):
+        return 0
+    free_lanes = np.flatnonzero(rings.kept_here() & ~rings.cursors["alive"].any(1))
+    if not len(free_lanes):
+        raise refusal("Every lane has an open episode, so there is none to copy into. End one with store.end(lane=)")
+    with rings.beginning(lambda: rings.schema.masks_like(masks, lead=1)) as writer:
+        schema = rings.schema
+        if lost := [agent for agent in masks if agent not in schema.info_masks]:
+            raise refusal(f"The source has an {MASK} of {names_in_words(lost)}, but the store's first begin had none")
+        source = source_for(schema)
+        rows_written = rings.cursors["head"][free_lanes].sum(1)
+        placement = place(lives, len(schema.agents), schema.turn_based, free_lanes, rows_written)
+        check_lives(schema, placement, source)
+        return _write(rings, writer, placement, source)
 
 
-def _write(rings: Rings, writer: Writer, placement: Placement, source: Source) -> int:
+def _write(rings: Rings, writer: ThreadWriter, placement: Placement, source: Source) -> int:
     schema = rings.schema
     if placement.most_rows > schema.ring_size and not rings.sends_writes:
         sizes = f"it needs a capacity of {placement.most_rows * schema.lanes}, but the store has {schema.capacity}"

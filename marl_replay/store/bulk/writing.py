@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from tqdm import tqdm
 
-from marl_replay.rings import PROGRESS, SOURCE, Lives, PendingWrites, Piece, Rings, Writer, write_piece
+from marl_replay.rings import PROGRESS, SOURCE, Lives, PendingWrites, Piece, Rings, ThreadWriter, write_piece
 from marl_replay.schema import LABELS, Schema, SpaceSpec, array_space, check_action, refusal
 from marl_replay.store.bulk.placing import Placement
 
@@ -76,7 +76,9 @@ def _problem(schema: Schema, agent: int, values: Values, steps: np.ndarray) -> V
     return refusal(f"reward of {name!r} is {bad[0]}, not a finite float32") if len(bad) else None
 
 
-def write_lives(rings: Rings, writer: Writer, placement: Placement, source: Source, progress: bool = False) -> None:
+def write_lives(
+    rings: Rings, writer: ThreadWriter, placement: Placement, source: Source, progress: bool = False
+) -> None:
     """Keep their lanes. `progress` shows a bar on a terminal."""
     with tqdm(total=int(placement.begins[-1]), unit="row", unit_scale=True, disable=None if progress else True) as bar:
         for start, stop, all_wanted in _pieces(rings.schema, placement):
