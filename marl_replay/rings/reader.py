@@ -156,11 +156,12 @@ class Reader(RingView):
 
         `rows` has the fields of a `ROW`, in any shape. Call this within an `attempt`.
         """
-        if self.version[0] != self._version_in_use:  # A signal handler or a callback has used this reader.
-            raise Overwritten
         if self._commits[0] == self._noted_commits:
             self.margin = 0
         elif self.look_for_losses() and not are_safe.run_for(rows.size)(self._notes, *_fields_of(rows), back, ahead):
+            raise Overwritten
+        # This comes last: a signal handler or a callback may have noted other cursors, even just now.
+        if self.version[0] != self._version_in_use:
             raise Overwritten
 
     def oldest_intact(self, lane: int) -> np.ndarray:

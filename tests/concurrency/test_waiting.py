@@ -14,6 +14,7 @@ from scipy import stats
 
 import marl_replay as mr
 from marl_replay.files import scratch
+from marl_replay.kernels import CHECKED
 from marl_replay.rings import RingView, reader
 from marl_replay.sampling.gather import GatherPlan
 from marl_replay.schema import leaves_of
@@ -250,8 +251,9 @@ def test_a_handler_may_draw_and_write_anywhere_in_a_draw_that_needs_a_copy(monke
 
     before_each(monkeypatch, GatherPlan, "fill", overwrite)
     story.check(sampler.sample(20), 1, history=2)
+    stride = 11 if CHECKED else 1  # The checks add many places.
 
-    assert interrupt_everywhere(lambda: story.check(sampler.sample(20), 1, history=2), handler, stride=1) > 100
+    assert interrupt_everywhere(lambda: story.check(sampler.sample(20), 1, history=2), handler, stride) > 100
 
 
 def test_a_walk_of_episodes_gives_none_of_which_an_agent_has_been_overwritten():
