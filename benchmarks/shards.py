@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 
 import marl_replay as mr
 from benchmarks.timing import Row, race
@@ -17,7 +18,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 from local_ray import local_cluster
 
 WORKLOAD, STEPS = Workload(3, 200_000), 50_000
-PREFETCHED = 2000
+PREFETCHED, MANY_SHARDS = 2000, 16
 
 
 class Collector:
@@ -71,6 +72,40 @@ def shards():
             yield rates_out(f"batches of {size}", {name: size / micros * 1000 for name, micros in times.items()})
         rates = np.median([[prefetched_rate(name, s) for name, s in samplers.items()] for _ in range(4)][1:], axis=0)
         yield rates_out(f"prefetched batches of {BATCH}", dict(zip(samplers, rates.tolist(), strict=True)), 0.03)
+        yield shard_time(store, writes["2 shards"])
+        yield learner_time(spaces, samplers["2 shards"])
+
+
+def shard_time(store, write):
+    processes = [psutil.Process(shard["pid"]) for shard in store.stats()["shards"].values()]
+    before = sum(sum(process.cpu_times()[:2]) for process in processes)
+    for _ in range(3):
+        write()
+    seconds = sum(sum(process.cpu_times()[:2]) for process in processes) - before
+    return Row("Ray: a shard stores a step", seconds / (3 * 2 * STEPS) * 1e6, "µs of its processor time")
+
+
+def learner_time(spaces, on_two_shards):
+    """Processor time, since the shards share the learner's two cores."""
+    with distributed.ShardedStore(*spaces, WORKLOAD.rows, collectors=MANY_SHARDS, shards=MANY_SHARDS) as store:
+        for number in range(MANY_SHARDS):
+            Collector(store.writer(number), WORKLOAD.step_dicts()).write(WORKLOAD.rows // MANY_SHARDS)
+        times = {}
+        for name, sampler in {
+            f"{MANY_SHARDS} shards": distributed.IndependentSampler(store),
+            "2 shards": on_two_shards,
+        }.items():
+            prefetched_rate(name, sampler)
+            started = time.process_time()
+            prefetched_rate(name, sampler)
+            times[name] = (time.process_time() - started) / PREFETCHED * 1e6
+    many, two = times.values()
+    return Row(
+        "Ray: the learner's processor time for a prefetched batch",
+        many / two,
+        "times that with 2 shards",
+        measured=times,
+    )
 
 
 def prefetched_rate(name, sampler):
