@@ -115,6 +115,10 @@ class Reader(RingView):
         if self.schema is not rings.schema:
             self._show_store()
 
+    def is_current(self, version: int) -> bool:
+        """Whether the cursors of this version are known to be the store's. It needs no lock."""
+        return self._commits[0] == self._noted_commits and self.version[0] == version
+
     def refresh_within_attempt(self) -> None:
         """For work that has read nothing yet that it relies on."""
         self.refresh()

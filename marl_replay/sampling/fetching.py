@@ -25,7 +25,6 @@ _STEPS = Request()
 _LATEST = Request(has_steps=False)
 _MOST_PLANS = 256
 _FEW_PICKS = 1 << 18
-_NOT_GATHERED = frozenset(["weight", "agent_index", "team_first", "return_to_go", "relabeled"])
 
 
 class Fetcher:
@@ -150,20 +149,22 @@ class Fetcher:
     def fill_share(
         self, plan: GatherPlan, block: Block, first_draw: int, burn_in: int, picks: Picks, weights: np.ndarray | None
     ) -> None:
-        """Put some draws into a batch that other samplers fill too."""
+        """Put some draws into a batch that other samplers fill too. Their weights get a mean of 1."""
+        if weights is not None:  # They are from priorities, so the largest is 1.
+            weights *= weights.shape[1] / weights.sum(1, keepdims=True)
         if self._reader.is_detached:  # The rows are elsewhere, but the block is laid out alike.
             plan = self._plan(plan.shape, plan.outputs.request)
         cells = picks if len(plan.shape) == 1 else windows.sequence_cells(self._drawable, picks, burn_in, plan.time)
-        self._stop_teams(cells)
+        if self._stops_teams:
+            self._stop_teams(cells)
         plan.fill(block, picks, cells, _NO_GOALS, first_draw)
-        if not _NOT_GATHERED.isdisjoint(plan.outputs.fields):
+        if not plan.gathers_all:
             self._finish(plan, plan.plain_fields(block), first_draw, picks, cells, weights)
         self._reader.check(cells, self.lookback, self._n_step)
         self.drawn += picks.size if cells is picks else windows.count_steps.run(cells, burn_in, plan.time)
 
     def _stop_teams(self, cells: Picks) -> None:
-        if self._stops_teams:
-            windows.stop_where_team_changes.run_for(cells.size)(self._reader.arrays, self._drawable.arrays, cells)
+        windows.stop_where_team_changes.run_for(cells.size)(self._reader.arrays, self._drawable.arrays, cells)
 
     def _gather(
         self,
@@ -174,7 +175,8 @@ class Fetcher:
         is_draw: bool,
         is_rollout: bool = False,
     ) -> Batch:
-        self._stop_teams(cells)
+        if self._stops_teams:
+            self._stop_teams(cells)
         relabelling = self._relabeller.prepare(picks, cells) if is_draw and self._relabeller else None
         request = Request(
             has_time=len(shape) == 2,
@@ -185,7 +187,7 @@ class Fetcher:
         plan = self._plan(shape, request)
         block = plan.new_block()
         plan.fill(block, picks, cells, relabelling.goals if relabelling else _NO_GOALS)
-        if not _NOT_GATHERED.isdisjoint(plan.outputs.fields):
+        if not plan.gathers_all:
             fields = plan.plain_fields(block)
             self._finish(plan, fields, 0, picks, cells, weights)
             if relabelling and self._relabeller:

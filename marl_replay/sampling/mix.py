@@ -80,7 +80,9 @@ class Mix:
         Raises:
             NotEnoughData: no sampler that has a share can draw a step.
         """
-        return self._draw(whole_number("batch_size", batch_size, 1), None, 0)
+        if type(batch_size) is not int or batch_size < 1:
+            batch_size = whole_number("batch_size", batch_size, 1)
+        return self._draw(batch_size, None, 0)
 
     def sample_sequences(self, batch_size: int, length: int, *, burn_in: int = 0) -> Batch:
         """As `Sampler.sample_sequences`."""

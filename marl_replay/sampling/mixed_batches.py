@@ -12,8 +12,7 @@ from typing import Any
 import numpy as np
 
 from marl_replay.batch import Batch, Normalize, check_joinable, like, values_of, where
-from marl_replay.sampling.gather import Block, GatherPlan
-from marl_replay.sampling.picks import Picks
+from marl_replay.sampling.gather import GatherPlan
 from marl_replay.sampling.sampler import SamplerParts
 from marl_replay.sampling.selectors import Prioritized
 
@@ -63,7 +62,7 @@ class SharedBlock:
         for source, plan in plans.items():
             block = block or plan.new_block()
             parts = self._sources[source]
-            fill = functools.partial(_fill, parts, plan, block, first_draw, burn_in)
+            fill = functools.partial(parts.fetcher.fill_share, plan, block, first_draw, burn_in)
             parts.selection.draw(counts[source], fill, parts.fetcher.lookback + burn_in)
             first_draw += counts[source]
         return block and Batch(plan.values(block))
@@ -83,20 +82,6 @@ class SharedBlock:
         first, *others = (plan.outputs for plan in plans.values())
         alike = all(first.has_block_like(other) and first.layout.n_step == other.layout.n_step for other in others)
         return plans if alike else {}
-
-
-def _fill(
-    parts: SamplerParts,
-    plan: GatherPlan,
-    block: Block,
-    first_draw: int,
-    burn_in: int,
-    picks: Picks,
-    weights: np.ndarray | None,
-) -> None:
-    if weights is not None:  # They are from priorities, so the largest is 1.
-        weights *= weights.shape[1] / weights.sum(1, keepdims=True)
-    parts.fetcher.fill_share(plan, block, first_draw, burn_in, picks, weights)
 
 
 def has_priorities(sources: Sequence[SamplerParts]) -> bool:

@@ -18,6 +18,7 @@ from marl_replay.schema import HEADER, Tree
 
 _MOST_PREFETCHED = 768  # Bytes on either side of a row. Beyond, the processor sees the pattern by itself.
 _LINES_IN_FLIGHT = 128  # Per chunk. Of many more prefetches at once, the processor drops some.
+_NOT_GATHERED = frozenset(["weight", "agent_index", "team_first", "return_to_go", "relabeled"])
 
 Block: TypeAlias = tuple[np.ndarray, Any, Any]
 """A batch's memory while it is filled: its bytes, its arrays, and the pinned tensor behind them or None."""
@@ -34,6 +35,8 @@ class GatherPlan:
         self.outputs = outputs
         self.shape = shape
         self.time = math.prod(shape[1:])
+        self.gathers_all = _NOT_GATHERED.isdisjoint(outputs.fields)
+        """Whether `fill` leaves no field for its caller."""
         self._device = device
         self._reader = outputs.reader
         shapes = [out.agents + shape[: 1 if out.per_draw else 2] + out.shape for out in outputs.outputs]

@@ -28,7 +28,7 @@ class EachPool(Selection):
     def draw(self, batch_size: int, fetch: Fetch[Fetched], back: int) -> Fetched:
         """What was selected in one attempt stays selected in the next, if it is still there."""
         reader = self.reader
-        index = np.full((self.drawable.pools, batch_size), -1)
+        index = np.empty((self.drawable.pools, batch_size), np.int64)
         weights: dict[int, np.ndarray] = {}
         is_first_attempt = True
 

@@ -38,6 +38,8 @@ class Selection(abc.ABC):
 
     def has_steps(self) -> bool:
         """Whether every pool has a drawable step just now."""
+        if self.reader.is_current(self.drawable.version):
+            return self.drawable.least > 0
         with self.reader.lock:
             self.drawable.refresh()
             return self.drawable.least > 0
