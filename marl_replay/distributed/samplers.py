@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NoReturn, Unpack
@@ -139,7 +140,10 @@ class _RemoteSampler:
         batch_size = whole_number("batch_size", batch_size, 1)
         per_call = self._batches_per_call(batch_size) if per_call is None else whole_number("per_call", per_call, 1)
         self._parts.fetcher.check_size(batch_size * per_call)
-        batches = self._endless_batches(batch_size, per_call)
+        if type(self).sample is _RemoteSampler.sample:
+            batches = self._endless_batches(batch_size, per_call)
+        else:  # A subclass that draws in its own way must be asked for each batch.
+            batches = map(self.sample, itertools.repeat(batch_size))
         return Prefetcher(batches.__next__, depth, self._parts.options["device"], held_here(self._shards.lock))
 
     def _batches_per_call(self, batch_size: int) -> int:

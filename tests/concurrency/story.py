@@ -194,8 +194,10 @@ def newest_rollout(sampler):
 
 
 def get_newest(sampler):
+    if not len(index := sampler.indices()[-2:]):
+        raise mr.NotEnoughData
     try:
-        return sampler.get(sampler.indices()[-2:])
+        return sampler.get(index)
     except ValueError as error:
         assert "cannot be drawn" in str(error)
         raise mr.NotEnoughData from None

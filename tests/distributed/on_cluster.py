@@ -248,6 +248,15 @@ def test_prefetch_gets_many_batches_a_call_and_each_has_weights_of_its_own(unequ
     assert stats.chisquare(counts, 4000 * priorities / priorities.sum()).pvalue > 1e-3
 
 
+def test_prefetch_gives_what_a_subclass_draws(unequal):
+    class Doubled(distributed.JointSampler):
+        def sample(self, batch_size):
+            return super().sample(2 * batch_size)
+
+    with Doubled(unequal).prefetch(4) as batches:
+        assert next(batches).size == 8
+
+
 def test_a_prefetched_batch_is_no_staler_than_stated(unequal):
     sampler = distributed.JointSampler(unequal, priority=mr.Priority(alpha=1, epsilon=0), seed=0)
     every = sampler.all()
