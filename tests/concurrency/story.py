@@ -205,6 +205,8 @@ def get_newest(sampler):
 
 def check_latest(sampler, history=None, **_):
     batch = sampler.latest(None)
+    if not batch.alive.any():
+        raise mr.NotEnoughData
     frames = same(batch.obs["observation"])[batch.alive]
     code = (frames[:, -1] if history else frames).astype(np.int64)
     assert (code // 2 % 8 == batch.t[batch.alive]).all() and (batch.action_mask[batch.alive] == mask_of(code)).all()

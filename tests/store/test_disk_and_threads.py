@@ -1,6 +1,7 @@
 """Stores under threads, interrupts and killed processes. Every value tells its row, so a torn one shows."""
 
 import errno
+import gc
 import itertools
 import os
 import sys
@@ -147,6 +148,7 @@ def test_an_interrupt_at_any_line_of_add_stores_all_or_nothing(compress, dtype):
                 raise KeyboardInterrupt
             return interrupt
 
+        gc.disable()  # Python 3.11.2 crashes if it collects garbage while it traces a generator.
         sys.settrace(interrupt)
         try:
             write(store, store.total_steps, dtype=dtype)
@@ -156,6 +158,7 @@ def test_an_interrupt_at_any_line_of_add_stores_all_or_nothing(compress, dtype):
             break
         finally:
             sys.settrace(None)
+            gc.enable()
         if len(sampler):
             assert_whole(sampler.all())
         assert len(store) == store.is_step[0].sum()

@@ -1,5 +1,6 @@
 """Whatever a signal handler calls, or a forked child inherits, either works or raises. A hang ends in SIGALRM."""
 
+import gc
 import itertools
 import os
 import signal
@@ -40,11 +41,13 @@ def interrupt_everywhere(call, handler, stride):
             if is_ours and event in ("call", "c_return") and next(places) == place:  # noqa: B023
                 handler()
 
+        gc.disable()  # Python 3.11.2 crashes if it collects garbage while it traces a generator.
         sys.setprofile(trace)
         try:
             call()
         finally:
             sys.setprofile(None)
+            gc.enable()
         if next(places) <= place:
             return place
 
