@@ -5,8 +5,8 @@ python examples/idqn.py --env mpe/simple_spread-v4
 
 import contextlib
 import copy
-import functools
 import json
+import multiprocessing
 import pkgutil
 import signal
 import sys
@@ -24,8 +24,8 @@ import tyro
 from gymnasium import spaces
 from matplotlib.figure import Figure
 from torch import nn
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from tqdm import tqdm
-from workers import Collector, in_workers
 
 import marl_replay as mr
 
@@ -97,6 +97,9 @@ FIXED = (
     "hidden",
 )
 """The flags that a resumed run cannot change."""
+
+LEAD = 128
+"""Workers may be so many steps ahead of the learner's last look. This keeps the replay ratio."""
 
 
 def folder_of(args: Args) -> Path:
@@ -248,10 +251,51 @@ def collect(args: Args, store: mr.Store, learners: list[Learner], lanes: range) 
         yield finished
 
 
-def start_worker(args: Args, store: mr.Store, lanes: range) -> Collector:
+def collect_in_workers(args: Args, store: mr.Store, learners: list[Learner]) -> Iterator[list]:
+    """Turns like those of `collect`, which other processes play with the learners' newest weights."""
+    spawn = multiprocessing.get_context("spawn")
+    networks = nn.ModuleList(learner.q for learner in learners)
+    weights = parameters_to_vector(networks.parameters()).detach().cpu().share_memory_()
+    limit = spawn.RawValue("q", 0)
+    finished = spawn.SimpleQueue()
+    shares = [range(first, store.lanes, args.workers) for first in range(args.workers)]
+    workers = [spawn.Process(target=work, args=(args, store, lanes, weights, limit, finished)) for lanes in shares]
+    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)  # They inherit this: Ctrl-C is the learner's to act on.
+    for worker in workers:
+        worker.daemon = True
+        worker.start()
+    signal.signal(signal.SIGINT, handler)
+    try:
+        while True:
+            weights.copy_(parameters_to_vector(networks.parameters()).detach())
+            before = store.total_steps
+            limit.value = min(before + LEAD, args.steps)
+            episodes = []
+            while store.total_steps == before < args.steps or not finished.empty():
+                if not all(worker.is_alive() for worker in workers):
+                    raise SystemExit("A worker has failed. Its error is above.")
+                episodes += [] if finished.empty() else finished.get()
+                time.sleep(0.0002)
+            yield episodes
+    finally:
+        for worker in workers:  # Even in the middle of an add, that does the store no harm.
+            worker.kill()
+            worker.join()
+
+
+def work(args: Args, store: mr.Store, lanes: range, weights: torch.Tensor, limit, finished) -> None:
+    torch.set_num_threads(1)
     torch.manual_seed(int(np.random.SeedSequence([args.seed, lanes.start, store.total_steps]).generate_state(1)[0]))
     learners = make_learners(replace(args, device="cpu", prioritized=False), store)
-    return nn.ModuleList(learner.q for learner in learners), collect(args, store, learners, lanes)
+    networks = nn.ModuleList(learner.q for learner in learners)
+    turns = collect(args, store, learners, lanes)
+    while multiprocessing.parent_process().is_alive():
+        if store.total_steps >= limit.value:
+            time.sleep(0.001)
+            continue
+        vector_to_parameters(weights.clone(), networks.parameters())
+        if episodes := next(turns):
+            finished.put(episodes)
 
 
 def evaluate(args: Args, learners: list[Learner], policy: str) -> np.ndarray:
@@ -314,8 +358,7 @@ def main(args: Args) -> None:
     interrupted = []  # Ctrl-C is noted here, and acted on between two steps.
     previous_handler = signal.signal(signal.SIGINT, lambda *_: interrupted.append(True))
     if args.workers:
-        networks = nn.ModuleList(learner.q for learner in learners)
-        turns = in_workers(functools.partial(start_worker, args), args.workers, store, networks, args.steps)
+        turns = collect_in_workers(args, store, learners)
     else:
         turns = collect(args, store, learners, range(store.lanes))
     started = time.perf_counter()
