@@ -73,8 +73,8 @@ def write_transitions(
 
     They are cut into one run for each lane, from `first_lane` on. The first runs take the remainder.
     """
-    by_kernel = not (rings.storages.by_table or rings.sends_writes or rings.backend.refusal)
-    while (fault := _write.run(rings.arrays, writer.pending.arrays, given, arrays, count, first_lane, by_kernel)) < 0:
+    by_kernel = writer.needs_only_kernel and not rings.backend.refusal
+    while (fault := _write.run(rings.arrays, writer.staged, given, arrays, count, first_lane, by_kernel)) < 0:
         rings.wait_for(~fault)
     if fault:
         raise explain(writer.pending, fault)

@@ -1,7 +1,7 @@
 """Writing for trainers that hand over whole transitions, and never say where an episode begins."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -52,7 +52,9 @@ class TransitionWriter:
         self._inputs = inputs
         self._leaves = [self._leaf_of(given) for given in inputs]
         self._leads = [(len(given.agents),) * given.agent_axis for given in inputs]
+        self._lanes = rings.schema.lanes
         self._first_lane = 0
+        self._has_started = False
         self._lock = new_lock()
 
         largest = max(column.leaf.nbytes for columns in rings.schema.columns for column in columns)
@@ -116,19 +118,20 @@ class TransitionWriter:
             ValueError: a value does not fit. Nothing was stored.
         """
         rings = self._rings
-        if rings.started:
-            self._write(rings.writer(), arrays, count)
-            return
-        with rings.beginning(lambda: rings.schema.info_masks) as writer:
-            self._write(writer, arrays, count)
-
-    def _write(self, writer: ThreadWriter, arrays: list[Any], count: int) -> None:
-        with writer.in_use, self._lock:
+        writer = rings.writer()
+        has_started = self._has_started
+        with writer.in_use if has_started else rings.beginning(self._masks) as first_writer, self._lock:
+            if not has_started:
+                writer = cast(ThreadWriter, first_writer)
             if not self._finder.find(arrays, count):
                 arrays = [self._checked(number, array, count) for number, array in enumerate(arrays)]
                 self._transitions.addresses[:-1] = [array.ctypes.data for array in arrays]
-            write_transitions(self._rings, writer, self._transitions, arrays, count, self._first_lane)
-            self._first_lane = (self._first_lane + count) % self._rings.schema.lanes
+            write_transitions(rings, writer, self._transitions, arrays, count, self._first_lane)
+            self._first_lane = (self._first_lane + count) % self._lanes
+        self._has_started = has_started or rings.started
+
+    def _masks(self) -> dict[Agent, Any]:
+        return self._rings.schema.info_masks
 
     def _checked(self, number: int, array: Any, count: int) -> np.ndarray:
         leaf = self._leaves[number]
