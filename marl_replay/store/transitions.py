@@ -128,7 +128,8 @@ class TransitionWriter:
                 self._transitions.addresses[:-1] = [array.ctypes.data for array in arrays]
             write_transitions(rings, writer, self._transitions, arrays, count, self._first_lane)
             self._first_lane = (self._first_lane + count) % self._lanes
-        self._has_started = has_started or rings.started
+        if not has_started:
+            self._has_started = rings.started
 
     def _masks(self) -> dict[Agent, Any]:
         return self._rings.schema.info_masks

@@ -98,7 +98,7 @@ def test_every_option_gives_whole_rows_beside_writers_in_other_threads(tmp_path,
     assert not failures and drawn > len(ways) / 2
 
 
-@pytest.mark.parametrize(("capacity", "width"), [(8, 1), (64, 1), (64, 2000), (20_000, 1)])
+@pytest.mark.parametrize(("capacity", "width"), [(12, 1), (64, 1), (64, 2000), (20_000, 1)])
 def test_a_writer_at_full_speed_neither_tears_nor_starves_a_draw_and_a_save_is_of_one_moment(tmp_path, capacity, width):
     store = workers.counting_store(capacity, 4, width, shared=True)
     samplers = [mr.JointSampler(store), mr.IndependentSampler(store, priority=mr.Priority())]
@@ -113,8 +113,7 @@ def test_a_writer_at_full_speed_neither_tears_nor_starves_a_draw_and_a_save_is_o
             store.save(tmp_path)
 
             saved = mr.Store.load(tmp_path)
-            with contextlib.suppress(mr.NotEnoughData):  # Of two rows, one may have been overwritten.
-                workers.check_counting(mr.JointSampler(saved).all())
+            workers.check_counting(mr.JointSampler(saved).all())
             in_step.append(np.ptp(saved.rings.cursors["head"]) == 0)
     assert sum(in_step) >= 29, "Only a writer that the system pauses as it ends a call leaves no moment."
 
