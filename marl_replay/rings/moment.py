@@ -17,7 +17,7 @@ from marl_replay.kernels import (
     memset,
     record_reader,
 )
-from marl_replay.rings.noting import BLOCKED, CHANGED, NOT_NOTED, Notes, note_lane
+from marl_replay.rings.noting import BLOCKED, CHANGED, NOT_NOTED, UNDER_WAY, Notes, note_lane
 from marl_replay.rings.rows import ByRing, RingArrays, header_address, position_of, present_tail
 from marl_replay.schema import HEADER, WITH_STEP
 
@@ -89,6 +89,18 @@ def _copy_newest_rows(rings: RingArrays, notes: Notes, target: Target, lane: int
 
 
 @helper
+def _are_whole_calls(rings: RingArrays, notes: Notes) -> bool:
+    """Whether each call that is under way is so in all its lanes. The journals then show the moment before it."""
+    under_way = 0
+    most_writes = 0
+    for lane in range(len(notes.cursors)):
+        if notes.lanes[lane].sequence & 1:
+            under_way += 1
+            most_writes = max(most_writes, rings.lanes[lane].writes)
+    return under_way >= most_writes
+
+
+@helper
 def _find_moment(rings: RingArrays, notes: Notes, target: Target) -> int:
     """Note all lanes, and copy their newest rows. Returns why it cannot, or 0."""
     lanes = len(notes.cursors)
@@ -96,6 +108,8 @@ def _find_moment(rings: RingArrays, notes: Notes, target: Target) -> int:
         found = 0
         for lane in range(lanes):
             found |= note_lane(rings, notes, lane)
+        if found == UNDER_WAY and _are_whole_calls(rings, notes):
+            found = 0
         for lane in range(0 if found else lanes):
             found |= _copy_newest_rows(rings, notes, target, lane)
         if not found or found & (BLOCKED | TOO_SMALL):
