@@ -88,8 +88,8 @@ class NStepBuffer(Adapter):
         """Whole windows of `num_steps` steps, time first. Draw `b` fills the columns `b * P` to `(b + 1) * P`."""
         size = whole_number("batch_size", batch_size, 1)
         steps = whole_number("num_steps", num_steps, 1)
-        parts_of(self._sampler).fetcher.check_size(size, steps)
         own = parts_of(self._sampler)
+        own.fetcher.check_size(size, steps)
         batch = own.drawable.reader.attempt(
             lambda: own.fetcher.sequences(self._draw_starts(size, steps), None, 0, steps, is_draw=False)
         )

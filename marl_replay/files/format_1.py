@@ -15,7 +15,8 @@ def lanes_of_format_1(files: MappedFiles, schema: Schema) -> np.ndarray:
     lines = np.zeros(lanes_shape(schema), np.int64)
     shape = (2, schema.lanes, len(schema.agents), WORDS_PER_CURSOR)
     tails = files.array("cursors", shape, lines.dtype, is_new=False).view(CURSOR)["tail"][0, ..., 0]
-    split_lanes(lines, schema)[1][:, : len(schema.agents)] = tails
+    states, claims = split_lanes(lines, schema)
+    claims[:, : len(schema.agents)] = tails
     writes = int(files.settings["writing"][0])
     if not writes:
         return lines
@@ -25,7 +26,6 @@ def lanes_of_format_1(files: MappedFiles, schema: Schema) -> np.ndarray:
     lanes = staged["lane"]
     if writes != len(set(lanes.tolist())) or not ((lanes >= 0) & (lanes < schema.lanes)).all():
         raise damaged(files.file_of("stage"), "or settings.npy is damaged: the unfinished write is impossible")
-    states = split_lanes(lines, schema)[0]
     states["owner"][lanes] = _DEAD_OWNER
     states["sequence"][lanes] = 1
     states["blocks"][lanes] = np.isin(staged["operation"], (AMEND, CLEAR))

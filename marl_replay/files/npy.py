@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 
-from marl_replay.errors import CheckpointError
 from marl_replay.files.manifest import damaged
 
 _PREFIX = 12
@@ -48,14 +47,6 @@ def open_checked(file: Path, shape: tuple[int, ...], dtype: np.dtype, mode: str 
         return stream, np.lib.format.descr_to_dtype(ast.literal_eval(found[_PREFIX:].decode())["descr"])
     stream.close()
     raise damaged(file, "is damaged: its header is not the one that the manifest implies")
-
-
-def fits(file: Path, shape: tuple[int, ...], dtype: np.dtype) -> bool:
-    try:
-        open_checked(file, shape, dtype)[0].close()
-    except CheckpointError:
-        return False
-    return True
 
 
 def data_of(pages: np.ndarray, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

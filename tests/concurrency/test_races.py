@@ -115,7 +115,7 @@ def test_a_writer_at_full_speed_neither_tears_nor_starves_a_draw_and_a_save_is_o
             saved = mr.Store.load(tmp_path)
             workers.check_counting(mr.JointSampler(saved).all())
             in_step.append(np.ptp(saved.rings.cursors["head"]) == 0)
-    assert sum(in_step) >= 27, "It is rare that the system pauses a writer just as that ends a call."
+    assert sum(in_step) >= 29, "It is rare that the system pauses a writer just as that ends a call."
 
 
 def test_amended_observations_are_never_torn(tmp_path):
