@@ -1,16 +1,17 @@
 """Times marl-replay beside its peers, interleaved on one core. Prints the ratios and writes them as JSON.
 
-python -m benchmarks [--only NAME ...] [--docs]
+python -m benchmarks [--only NAME ...] [--docs] [--check]
 """
 
 import argparse
 import dataclasses
 import importlib
-import importlib.metadata
 import json
 import os
 import subprocess
 import sys
+from collections.abc import Iterable
+from importlib import metadata
 from pathlib import Path
 
 import psutil
@@ -19,16 +20,21 @@ from benchmarks.pages import hardware, replace_section
 from benchmarks.timing import OURS, Row
 
 ROOT = Path(__file__).parents[1]
+FOLDER = ROOT / "runs/bench"
 PARTS = {
     **dict.fromkeys(("independent", "joint", "priorities", "sequences", "options", "choosing", "pixels"), "sampling"),
+    "episodes": "episodes",
+    "rollouts": "rollouts",
     "hindsight": "hindsight",
     **dict.fromkeys(("add", "recording", "saving", "first_batch"), "writing"),
     **dict.fromkeys(("arrays", "mixing", "simulator"), "offline"),
     **dict.fromkeys(("sb3", "torchrl", "agilerl"), "trainers"),
     **dict.fromkeys(("sharing", "side_by_side", "waiting"), "processes"),
     "shards": "shards",
+    "gpu": "gpu",
 }
-ON_ALL_CORES = ("side_by_side", "waiting", "shards")
+ON_THE_HOST = [name for name in PARTS if name != "gpu"]
+ON_ALL_CORES = ("side_by_side", "waiting", "shards", "gpu")
 AGILERL_PYTHON = ROOT / ".venv/agilerl/bin/python"
 """AgileRL's pins exclude the other peers, so `make bench` gives it an environment of its own."""
 LIBRARIES = (
@@ -66,14 +72,14 @@ def run_part(name: str, out: Path) -> None:
     out.write_text(json.dumps(rows))
 
 
-def write_docs(rows: list[Row], versions: dict[str, str]) -> None:
-    from matplotlib.figure import Figure
+def table_of(rows: list[Row], machine: str) -> str:
+    lines = ["| Work | Result | Measured |", "| --- | --- | --- |"]
+    lines += [f"| {' | '.join(row.cells())} |" for row in rows]
+    return "\n".join([*lines, "", machine])
 
-    table = ["| Work | Result | Target | Met | Measured |", "| --- | --- | --- | --- | --- |"]
-    for row in rows:  # A row for some of the peers repeats the times of the row above.
-        table.append(f"| {' | '.join([*row.cells()[:-1], 'as above'] if ', of ' in row.work else row.cells())} |")
-    machine = f"Measured on {hardware()}, with {', '.join(f'{name} {version}' for name, version in versions.items())}."
-    replace_section(ROOT / "docs/performance.md", "table", "\n".join([*table, "", machine]))
+
+def draw_chart(rows: list[Row]) -> None:
+    from matplotlib.figure import Figure
 
     raced = [row for row in rows if row.meaning.startswith("times as fast") and ", of " not in row.work]
     raced = [row for row in raced if not row.work.startswith(("In ", "Two "))]
@@ -89,34 +95,67 @@ def write_docs(rows: list[Row], versions: dict[str, str]) -> None:
     axes.figure.savefig(ROOT / "docs/images/performance.png", dpi=100)
 
 
+def read_rows(names: Iterable[str]) -> list[Row]:
+    """The newest figures of these parts."""
+    files = [FOLDER / f"{name}.json" for name in names]
+    return [Row(**row) for file in files if file.exists() for row in json.loads(file.read_text())]
+
+
+def versions() -> dict[str, str]:
+    installed = {package.name.lower().replace("_", "-"): package.version for package in metadata.distributions()}
+    found = {name: installed[name] for name in LIBRARIES if name in installed}
+    if AGILERL_PYTHON.exists():
+        ask = [AGILERL_PYTHON, "-c", "import importlib.metadata as m; print(m.version('agilerl'), end='')"]
+        found["agilerl"] = subprocess.run(ask, check=True, capture_output=True, text=True).stdout
+    return found
+
+
+def write_docs(names: list[str]) -> None:
+    """The figures of a GPU are from another machine than the others, so they have a table of their own."""
+    page = ROOT / "docs/performance.md"
+    machine = f"{hardware()}, with {', '.join(f'{name} {version}' for name, version in versions().items())}."
+    if "gpu" in names:
+        import torch
+
+        table = table_of(read_rows(["gpu"]), f"Measured on one {torch.cuda.get_device_name()} and {machine}")
+        replace_section(page, "gpu", table)
+    if names != ["gpu"]:
+        rows = [row for row in read_rows(ON_THE_HOST) if ", of " not in row.work]  # Those repeat the row above.
+        replace_section(page, "table", table_of(rows, f"Measured on {machine}"))
+        draw_chart(rows)
+
+
+def check(rows: list[Row]) -> None:
+    for row in rows:
+        if row.verdict():
+            print(f"{row.work}: {row.value:.3g} {row.meaning}; {row.verdict()}")
+    if missed := sum(row.met is False for row in rows):
+        sys.exit(f"Targets missed: {missed}.")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=ON_THE_HOST, help="by default, all but gpu")
     parser.add_argument("--docs", action="store_true", help="also rewrite the table and chart of docs/performance.md")
+    parser.add_argument("--check", action="store_true", help="also judge each figure, and fail if a target is missed")
     parser.add_argument("--part", nargs=2, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.part:
         return run_part(args.part[0], Path(args.part[1]))
 
-    folder = ROOT / "runs/bench"
-    folder.mkdir(parents=True, exist_ok=True)
+    FOLDER.mkdir(parents=True, exist_ok=True)
     for name in args.only:  # A process each, so that one part's gigabytes are gone before the next begins.
         python = AGILERL_PYTHON if name == "agilerl" else sys.executable
-        command = [python, "-W", "ignore", "-m", "benchmarks", "--part", name, folder / f"{name}.json"]
+        command = [python, "-W", "ignore", "-m", "benchmarks", "--part", name, FOLDER / f"{name}.json"]
         subprocess.run(command, check=True, env={**os.environ, **ONE_THREAD}, cwd=ROOT)
-    parts = [folder / f"{name}.json" for name in PARTS]
-    rows = [Row(**row) for part in parts if part.exists() for row in json.loads(part.read_text())]
-    versions = {name: importlib.metadata.version(name) for name in LIBRARIES}
-    ask = [AGILERL_PYTHON, "-c", "import importlib.metadata as m; print(m.version('agilerl'), end='')"]
-    if (folder / "agilerl.json").exists():
-        versions["agilerl"] = subprocess.run(ask, check=True, capture_output=True, text=True).stdout
-    results = [{**dataclasses.asdict(row), "met": row.met} for row in rows]
-    (ROOT / "runs/bench.json").write_text(
-        json.dumps({"hardware": hardware(), "versions": versions, "results": results}, indent=1)
-    )
+    results = [{**dataclasses.asdict(row), "met": row.met} for row in read_rows(PARTS)]
+    summary = {"hardware": hardware(), "versions": versions(), "results": results}
+    (ROOT / "runs/bench.json").write_text(json.dumps(summary, indent=1))
     print("Wrote runs/bench.json.")
     if args.docs:
-        write_docs(rows, versions)
+        write_docs(args.only)
+    if args.check:
+        check(read_rows(args.only))
 
 
 if __name__ == "__main__":

@@ -167,6 +167,9 @@ class Tianshou:
         self.buffer.add(tianshou.Batch(**step, terminated=False, truncated=False))
 
 
+EAGER = (Cpprb, StableBaselines, TorchRL, Tianshou)
+
+
 class Flashbax:
     """Item buffers, one per entry of `datas`, all sampled in one jitted call. Changed state is donated."""
 

@@ -16,7 +16,6 @@ from marl_replay.buffers import DelayedBuffer
 from marl_replay.kernels import copy, load_u8, prefetch, unsigned
 
 MAIN, MANY = Workload(3, 1_000_000), Workload(32, 200_000)
-EAGER = (peers.Cpprb, peers.StableBaselines, peers.TorchRL, peers.Tianshou)
 CLASSIC = ("cpprb", "SB3", "TorchRL")
 
 
@@ -76,7 +75,9 @@ def independent():
         sampler = mr.IndependentSampler(store) if agents > 1 else mr.AgentSampler(store)
         datas = [workload.transitions(agent) for agent in range(agents)]
         contenders = {OURS: lambda: fields(sampler.sample(BATCH))}  # noqa: B023
-        buffers = {kind.name: [kind(data) for data in datas] for kind in EAGER} | {"Flashbax": [peers.Flashbax(datas)]}
+        buffers = {kind.name: [kind(data) for data in datas] for kind in peers.EAGER} | {
+            "Flashbax": [peers.Flashbax(datas)]
+        }
         contenders |= {name: each(own) for name, own in buffers.items()}
         times = race({**checked(contenders, agents * BATCH), "floor": floor(store, agents * BATCH)})
         work = f"Independent sample, {agents} agents" if agents > 1 else "One agent"
@@ -96,7 +97,9 @@ def joint():
     for workload, target in ((MAIN, 3), (MANY, 1)):
         sampler, data = mr.JointSampler(full_store(workload)), workload.transitions()
         contenders = {OURS: lambda: fields(sampler.sample(BATCH))}  # noqa: B023
-        contenders |= {kind.name: kind(data).sample for kind in EAGER} | {"Flashbax": peers.Flashbax([data]).sample}
+        contenders |= {kind.name: kind(data).sample for kind in peers.EAGER} | {
+            "Flashbax": peers.Flashbax([data]).sample
+        }
         draws = workload.agents * BATCH
         times = race({**checked(contenders, draws), "floor": floor(sampler.store, draws)})
         yield against_peers(f"Joint sample, {workload.agents} agents", {}, target, times=times)

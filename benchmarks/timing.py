@@ -33,7 +33,7 @@ def race(contenders: dict[str, Callable[[], object]], rounds: int = 31, seconds:
 
 @dataclass
 class Row:
-    """One figure. `value` must be at least `at_least` or at most `at_most`, where a target is given."""
+    """One figure. Its target, if any, is `at_least` or `at_most`. An `aim` lies beyond that, and may be missed."""
 
     work: str
     value: float
@@ -42,47 +42,55 @@ class Row:
     at_most: float | None = None
     measured: dict[str, float] = field(default_factory=dict)
     unit: str = "µs"
+    aim: float | None = None
+
+    @property
+    def target(self) -> float | None:
+        return self.at_most if self.at_least is None else self.at_least
+
+    def reaches(self, bound: float) -> bool:
+        return bool(self.value <= bound if self.at_least is None else self.value >= bound)
 
     @property
     def met(self) -> bool | None:
-        if self.at_least is not None:
-            return bool(self.value >= self.at_least)
-        return None if self.at_most is None else bool(self.value <= self.at_most)
+        return None if self.target is None else self.reaches(self.target)
+
+    def verdict(self) -> str:
+        sign = "≤" if self.at_least is None else "≥"
+        bounds = {"target": self.target, "aim": self.aim}
+        return ", ".join(
+            f"{name} {sign} {bound:g} {'met' if self.reaches(bound) else 'MISSED'}"
+            for name, bound in bounds.items()
+            if bound is not None
+        )
 
     def cells(self) -> list[str]:
-        target = (
-            f"≥ {self.at_least:g}"
-            if self.at_least is not None
-            else ""
-            if self.at_most is None
-            else f"≤ {self.at_most:g}"
-        )
         figures = ", ".join(
             f"{name} {value:,.{0 if value >= 100 else 1 if value >= 1 else 2}f}"
             for name, value in self.measured.items()
         )
-        verdict = {True: "yes", False: "**no**", None: ""}[self.met]
         decimals = 0 if self.value >= 100 else 1 if self.value >= 10 else 2 if self.value >= 0.1 else 3
-        return [
-            self.work,
-            f"**{self.value:,.{decimals}f}** {self.meaning}",
-            target,
-            verdict,
-            f"{figures} {self.unit}" if figures else "",
-        ]
+        result = f"**{self.value:,.{decimals}f}** {self.meaning}"
+        return [self.work, result, f"{figures} {self.unit}" if figures else ""]
 
 
 def against_peers(
-    work: str, contenders: dict, at_least: float, among: tuple[str, ...] | None = None, times=None
+    work: str,
+    contenders: dict,
+    at_least: float | None,
+    among: tuple[str, ...] | None = None,
+    times: dict[str, float] | None = None,
+    aim: float | None = None,
 ) -> Row:
     """How many times as fast we are as the fastest peer. A contender named "floor" is no peer."""
     times = times or race(contenders)
     peer = min(among or times.keys() - {OURS, "floor"}, key=times.get)
-    return Row(work, times[peer] / times[OURS], f"times as fast as {peer}", at_least=at_least, measured=times)
+    return Row(work, times[peer] / times[OURS], f"times as fast as {peer}", at_least, measured=times, aim=aim)
 
 
-def against_own(work: str, contenders: dict, at_most: float | None, **options) -> Row:
+def against_own(work: str, contenders: dict, at_most: float | None, aim: float | None = None, **options) -> Row:
     """The first contender's time over the second's."""
     times = race(contenders, **options)
     first, second, *_ = times
-    return Row(work, times[first] / times[second], f"times the time of {second}", at_most=at_most, measured=times)
+    meaning = f"times the time of {second}"
+    return Row(work, times[first] / times[second], meaning, at_most=at_most, measured=times, aim=aim)

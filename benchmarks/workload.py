@@ -50,7 +50,9 @@ class Workload:
         store = self.empty_store(shared)
         obs, flags = observation(np.arange(self.agents), 0)[None], np.zeros((2, 1, self.agents), bool)
         flags[1] = True
-        numbers, present = np.arange(7).reshape(7, 1, 1).repeat(self.agents, 2), flags[1].copy()
+        numbers = np.arange(7).reshape(7, 1, 1).repeat(self.agents, 2)
+        rewards = numbers.astype(np.float32)
+        present = flags[1].copy() if rare else None
         for row in range(self.rows):
             obs[..., 0], age = row, row % (EPISODE + 1)
             ends = flags[int(age == EPISODE)]
@@ -61,7 +63,7 @@ class Workload:
             if age == 0:
                 store.begin_batch(obs, present=present)
             else:
-                store.add_batch(numbers[(row - 1) % 5], obs, numbers[(row - 1) % 7], ends, flags[0], present=present)
+                store.add_batch(numbers[(row - 1) % 5], obs, rewards[(row - 1) % 7], ends, flags[0], present=present)
         return store
 
     def step_dicts(self) -> tuple[dict, ...]:
