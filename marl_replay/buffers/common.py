@@ -1,13 +1,14 @@
 """What the classic buffers share."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
 from marl_replay.batch import Device
-from marl_replay.common import whole_number
-from marl_replay.schema import Agent, SpaceSpec, Tree, array_space, copied, map_tree
+from marl_replay.common import cached_property, whole_number
+from marl_replay.schema import Agent, Copier, SpaceSpec, Tree, array_space, convert, map_tree
 from marl_replay.store import Group, Store
 
 
@@ -22,6 +23,11 @@ class Adapter:
         buffer.store = store
         buffer._own = False
         return buffer
+
+    def __getstate__(self) -> dict[str, Any]:
+        """What is cached refers to the store, so a copy must make its own."""
+        cached = {name for name in vars(self) if isinstance(getattr(type(self), name, None), cached_property)}
+        return {name: value for name, value in vars(self).items() if name not in cached}
 
     def _check_own(self) -> None:
         if not self._own:
@@ -48,14 +54,31 @@ def shape_of(name: str, size: Any) -> tuple[int, ...]:
 
 
 class Checker:
-    """Copies a value into one shape and dtype, or raises a `ValueError` that names it."""
+    """Copies the values of a call into their shapes and dtypes, or raises a `ValueError` that names one.
 
-    def __init__(self, name: str, shape: tuple[int, ...], dtype: Any) -> None:
-        self._name = name
-        self._spec = SpaceSpec(array_space(shape, dtype))
+    Args:
+        forms: by name, a shape and a dtype.
+        finite: the names of those that may hold no NaN and nothing infinite.
+    """
 
-    def __call__(self, value: Any) -> np.ndarray:
-        return copied(self._spec, value, self._name, ())
+    def __init__(self, forms: Mapping[str, tuple[tuple[int, ...], Any]], finite: Collection[str] = ()) -> None:
+        self._specs = {name: SpaceSpec(array_space(*form)) for name, form in forms.items()}
+        self._finite = finite
+        together = SpaceSpec(spaces.Tuple(spec.space for spec in self._specs.values()))
+        limits = [spec.leaves[0].limits() if name in finite else None for name, spec in self._specs.items()]
+        self._next = Copier(together, limits)
+        self._last = Copier(together, limits)
+
+    def __call__(self, *values: Any) -> list[np.ndarray]:
+        """Each as `[1, *shape]`. They stay as they are until the second call after this one that succeeds."""
+        copier = self._next
+        if not copier.takes(values):
+            pairs = zip(self._specs.items(), values, strict=True)
+            arrays = {name: convert(spec, value, name, ())[0] for (name, spec), value in pairs}
+            check_finite(**{name: arrays[name] for name in self._finite})
+            copier.fill(list(arrays.values()))
+        self._next, self._last = self._last, copier
+        return copier.arrays
 
 
 def check_finite(**values: np.ndarray) -> None:
@@ -66,4 +89,5 @@ def check_finite(**values: np.ndarray) -> None:
 
 
 def tensors(device: Device, *arrays: np.ndarray) -> tuple[Any, ...]:
-    return tuple(device.move(np.ascontiguousarray(array, np.float32)) for array in arrays)
+    move = device.from_numpy if device.on_host else device.move
+    return tuple([move(np.ascontiguousarray(array, np.float32)) for array in arrays])

@@ -5,11 +5,14 @@ from typing import Any, Self
 import numpy as np
 
 from marl_replay.batch import Device
-from marl_replay.buffers.common import Adapter, Checker, check_finite, draw_seed, tensors
+from marl_replay.buffers.common import Adapter, Checker, draw_seed, tensors
 from marl_replay.common import whole_number
 from marl_replay.sampling import AgentSampler
 from marl_replay.schema import ONLY_AGENT, Agent, array_space
 from marl_replay.store import Store
+
+_NOTHING_SEEN = np.zeros((1, 1, 0), np.float32)
+_NEVER = np.zeros(1, bool)
 
 
 class DelayedBuffer(Adapter):
@@ -33,7 +36,7 @@ class DelayedBuffer(Adapter):
         augmented = state + action * whole_number("delayed_steps", delayed_steps, 0)
         shapes = {"augmented_state": (augmented,), "state": (state,), "action": (action,), "reward": ()}
         shapes.update(next_augmented_state=(augmented,), next_state=(state,), done=())
-        self._checks = {name: Checker(name, shape, np.float32) for name, shape in shapes.items()}
+        self._check = Checker({name: (shape, np.float32) for name, shape in shapes.items()}, ("action", "reward"))
         extras = {name: array_space(shape, np.float32) for name, shape in shapes.items() if name != "reward"}
         # A row's observation comes before its step is known, so the pushed state is an extra too.
         observation_spaces = {ONLY_AGENT: array_space((0,), np.float32)}
@@ -79,13 +82,17 @@ class DelayedBuffer(Adapter):
         done: Any,
     ) -> None:
         self._check_own()
-        given = (augmented_state, state, action, reward, next_augmented_state, next_state, done)
-        row = {name: check(value)[None, None] for (name, check), value in zip(self._checks.items(), given, strict=True)}
-        action = row.pop("action")
-        reward = row.pop("reward")
-        never = np.zeros((1, 1), bool)
-        check_finite(action=action, reward=reward)
-        self.store.add_batch(action, np.zeros((1, 1, 0), np.float32), reward, never, never, extras=row)
+        before, state, action, reward, after, next_state, done = self._check(
+            augmented_state, state, action, reward, next_augmented_state, next_state, done
+        )
+        extras = {
+            "augmented_state": before,
+            "state": state,
+            "next_augmented_state": after,
+            "next_state": next_state,
+            "done": done,
+        }
+        self.store.add_batch({ONLY_AGENT: action}, _NOTHING_SEEN, reward, _NEVER, _NEVER, extras={ONLY_AGENT: extras})
 
     def sample(self, batch_size: int) -> tuple[Any, ...]:
         """`(augmented_states, actions, rewards, next_augmented_states, dones, states, next_states)`."""

@@ -7,8 +7,8 @@ from typing import Any, Literal, NamedTuple, Self
 import numpy as np
 from gymnasium import spaces
 
-from marl_replay.buffers.common import Adapter, Checker, check_finite, draw_seed
-from marl_replay.common import whole_number
+from marl_replay.buffers.common import Adapter, check_finite, draw_seed
+from marl_replay.common import cached_property, whole_number
 from marl_replay.errors import NotEnoughData
 from marl_replay.rings import zeros
 from marl_replay.sampling import (
@@ -20,7 +20,7 @@ from marl_replay.sampling import (
     count_episodes,
     parts_of,
 )
-from marl_replay.schema import ONLY_AGENT, Agent, array_space, map_tree
+from marl_replay.schema import ONLY_AGENT, Agent, SpaceSpec, array_space, convert, map_tree
 from marl_replay.store import Store, add_episodes
 
 Arrays = dict[str, np.ndarray]
@@ -69,6 +69,8 @@ class HindsightBuffer(Adapter):
             observation=space["observation"], achieved_goal=space["achieved_goal"], desired_goal=space["goal"]
         )
         self.store = Store({ONLY_AGENT: seen}, {ONLY_AGENT: space["actions"]}, self.size * (steps + 1), lanes=self.size)
+        shapes = {**self._shapes, "priority": (steps,)} if per else self._shapes
+        self._specs = {name: SpaceSpec(array_space(shape, np.float64)) for name, shape in shapes.items()}
         self._priority = zeros((self.size, steps), np.float64) if per else None
         self._random = np.random.default_rng(draw_seed(seed))
 
@@ -129,6 +131,10 @@ class HindsightBuffer(Adapter):
     def buffer(self) -> Arrays:
         """Views of all `size` episodes, filled or not. Only `priority` can be written."""
         self._check_own()
+        return {name: view if name == "priority" else view[:] for name, view in self._views.items()}
+
+    @cached_property
+    def _views(self) -> Arrays:
         obs = self.store.obs
         parts = (obs["observation"], obs["achieved_goal"], obs["desired_goal"], self.store.action)
         views = {
@@ -140,25 +146,25 @@ class HindsightBuffer(Adapter):
     def store_transitions(self, transition: Any) -> None:
         """Add `(observation, achieved_goal, goal, actions)`, and priorities with `per`, each `[E, time, ...]`."""
         self._check_own()
-        shapes: dict[str, Any] = {**self._shapes, "priority": (self.timestamps,)} if self.per else self._shapes
-        if len(transition) != len(shapes):
-            raise ValueError(f"transition must be ({', '.join(shapes)}), but has {len(transition)} parts.")
+        if len(transition) != len(self._specs):
+            raise ValueError(f"transition must be ({', '.join(self._specs)}), but has {len(transition)} parts.")
         count = len(transition[0])
         if count > self.size:
             raise ValueError(f"{count} episodes do not fit a buffer of {self.size}. Nothing was stored.")
-        pairs = zip(shapes.items(), transition, strict=True)
-        seen, achieved, goal, actions, *priority = (Checker(n, (count, *s), np.float64)(part) for (n, s), part in pairs)
-        check_finite(actions=actions, priority=np.array(priority))
-
-        def at(t: int) -> Arrays:
-            desired = goal[:, None, min(t, self.timestamps - 1)]
-            return {"observation": seen[:, None, t], "achieved_goal": achieved[:, None, t], "desired_goal": desired}
+        pairs = zip(self._specs.items(), transition, strict=True)
+        seen, achieved, goal, actions, *priority = [
+            convert(spec, part, name, (), (count,))[0] for (name, spec), part in pairs
+        ]
+        check_finite(actions=actions)
+        if priority:
+            check_finite(priority=priority[0])
+        goals = np.concatenate([goal, goal[:, -1:]], 1)
+        observations = {"observation": seen, "achieved_goal": achieved, "desired_goal": goals}
 
         with self.store.rings.adapter_lock:
-            fresh = np.arange(self.counter, min(self.counter + count, self.size))
-            lanes = np.concatenate([fresh, self._random.choice(self.counter, count - len(fresh), replace=False)])
-            observations = [at(t) for t in range(self.timestamps + 1)]
-            add_episodes(self.store, lanes, observations, list(actions.swapaxes(0, 1)[:, :, None]))
+            fresh = np.arange(self._filled, min(self._filled + count, self.size))
+            lanes = np.concatenate([fresh, self._random.choice(self._filled, count - len(fresh), replace=False)])
+            add_episodes(self.store, lanes, observations, actions)
             if self._priority is not None:
                 self._priority[lanes] = priority[0]
             self._filled += len(fresh)
@@ -169,7 +175,7 @@ class HindsightBuffer(Adapter):
         with self.store.rings.adapter_lock:  # Held while the callback runs, so that no episode changes under it.
             if not self.counter:
                 raise NotEnoughData("The buffer holds no episode yet.")
-            episodes = {name: view[: self.counter] for name, view in self.buffer.items()}
+            episodes = {name: view[: self.counter] for name, view in self._views.items()}
             for name in ("observation", "achieved_goal"):
                 episodes[f"{name}_next"] = episodes[name][:, 1:]
             return self.sampler(episodes, batch_size)

@@ -1,15 +1,19 @@
 """The frame buffer of multi-agent DQN, with a history of frames."""
 
+import dataclasses
 from types import SimpleNamespace
 from typing import Any, Self
 
 import numpy as np
 
-from marl_replay.buffers.common import Adapter, Checker, check_finite, draw_seed, shape_of
-from marl_replay.common import whole_number
-from marl_replay.sampling import JointSampler
-from marl_replay.schema import array_space, map_tree, to_numpy
+from marl_replay.batch import Batch, values_of
+from marl_replay.buffers.common import Adapter, Checker, draw_seed, shape_of
+from marl_replay.common import cached_property, whole_number
+from marl_replay.sampling import Fetcher, JointSampler, parts_of
+from marl_replay.schema import SpaceSpec, array_space, convert, map_tree, to_numpy
 from marl_replay.store import Store, add_chained, field_view, header_view
+
+_FLAGS = (np.zeros(1, bool), np.ones(1, bool))
 
 
 class MultiAgentBuffer(Adapter):
@@ -35,9 +39,9 @@ class MultiAgentBuffer(Adapter):
         extras = {"is_over": array_space((), bool)}
         self.store = Store(frames, actions, max_size, extras=extras)
         self._read(history_len, seed)
-        self._frame = Checker("obs", (len(names), *shape), dtype)
+        self._frame = SpaceSpec(array_space((len(names), *shape), dtype))
         kinds = {"actions": np.int32, "rewards": np.float32, "terminals": bool}
-        self._parts = [Checker(name, (len(names),), kind) for name, kind in kinds.items()]
+        self._check = Checker({name: ((len(names),), kind) for name, kind in kinds.items()}, finite=("rewards",))
         self._effect: list[np.ndarray] | None = None
         self._open = False
 
@@ -61,13 +65,17 @@ class MultiAgentBuffer(Adapter):
     def append_obs(self, obs: Any) -> int:
         """Add the frames `[A, *state_shape]`, and return their row."""
         self._check_own()
-        with np.errstate(invalid="ignore"):
-            frame = self._frame(to_numpy(obs).astype(self.store.observation_spaces[0].dtype, copy=False))
+        frame = to_numpy(obs)
+        dtype = self._frame.leaves[0].dtype
+        if frame.dtype != dtype:
+            with np.errstate(invalid="ignore"):
+                frame = frame.astype(dtype)
+        frames = convert(self._frame, frame, "obs", ())[0][None]
         if self._open and self._effect is not None:
             actions, rewards, terminals = self._effect
-            add_chained(self.store, actions, frame, rewards, bool(terminals.all()), {"is_over": terminals[None]})
+            add_chained(self.store, actions, frames, rewards, _FLAGS[self._effect_ends()], {"is_over": terminals})
         else:
-            self.store.begin_batch(frame[None])
+            self.store.begin_batch(frames)
         self._effect = None
         self._open = True
         return self._newest()
@@ -75,27 +83,39 @@ class MultiAgentBuffer(Adapter):
     def _newest(self) -> int:
         return (self._cursor("head") - 1) % self.max_size
 
+    def _effect_ends(self) -> bool:
+        return self._effect is not None and 0 not in self._effect[2].tobytes()
+
     def append_effect(self, effect: Any) -> None:
         """Complete the newest frame's step with `(index, obs, actions, rewards, terminals)`."""
         self._check_own()
         index, _, *parts = effect
-        if not len(self) or index != self._newest():
+        head = self._cursor("head")
+        if not head or index != (head - 1) % self.max_size:
             raise ValueError(f"effect is for row {index}, but not for the newest frame. Nothing was stored.")
-        actions, rewards, terminals = (check(part) for check, part in zip(self._parts, parts, strict=True))
-        check_finite(rewards=rewards)
-        self._effect = [actions, rewards, terminals]
-        self._open = self._open or bool(terminals.all())
+        self._effect = actions, rewards, terminals = self._check(*parts)
+        self._open = self._open or self._effect_ends()
         # The row is no step until the next frame comes, but the arrays show its effect at once.
+        stored_actions, stored_rewards, stored_terminals = self._views
+        with self.store.rings.writer().in_use:
+            stored_actions[index] = actions
+            stored_rewards[index] = rewards
+            stored_terminals[index] = terminals
+
+    @cached_property
+    def _views(self) -> list[np.ndarray]:
+        """Actions, rewards and terminals as `[max_size, A]`, to be written."""
         rings = self.store.rings
-        with rings.writer().in_use:
-            header_view(rings, "reward", 0, writable=True)[:, index] = rewards
-            field_view(rings, "action", 0, writable=True)[:, index] = actions
-            field_view(rings, "extras", 0, writable=True)["is_over"][:, index] = terminals
+        return [
+            field_view(rings, "action", 0, writable=True).T,
+            header_view(rings, "reward", 0, writable=True).T,
+            field_view(rings, "extras", 0, writable=True)["is_over"].T,
+        ]
 
     def end_episode(self) -> None:
         """End at a time limit: the newest frame is the final observation. Between episodes it does nothing."""
         self._check_own()
-        self._open = self._effect is not None and bool(self._effect[2].all())
+        self._open = self._effect_ends()
 
     @property
     def _hist(self) -> SimpleNamespace:
@@ -108,22 +128,39 @@ class MultiAgentBuffer(Adapter):
         Once an episode has ended, it is all zeros.
         """
         frames = self._sampler.latest().obs
-        has_ended = self._own and (not self._open or (self._effect is not None and self._effect[2].all()))
+        has_ended = self._own and (not self._open or self._effect_ends())
         return np.zeros_like(frames) if has_ended else frames
 
     def sample(self, batch_size: int) -> tuple[np.ndarray, ...]:
         """`(states, actions, rewards, next_states, terminals)`, each `[B, A, ...]`."""
-        batch = self._sampler.sample(batch_size)
+        size = whole_number("batch_size", batch_size, 1)
+        team = parts_of(self._sampler)
+        team.fetcher.check_size(size)
+
+        def fetch(picks: np.ndarray, _: None) -> Batch:
+            by_agent = picks.repeat(self.agents, 1)
+            by_agent["agent"].reshape(size, self.agents)[:] = np.arange(self.agents)
+            return self._each.steps(by_agent, None)
+
+        batch = team.selection.draw(size, fetch, team.fetcher.lookback)
         actions = batch.action
         after = batch.next_obs
         if self._own:
             terminals = batch.extras["is_over"]
         else:
-            terminals = batch.terminated | ~batch.alive
-            map_tree(lambda frames: frames.__setitem__(~batch.alive, 0), after)
+            is_absent = values_of(batch)["_age"] < 0
+            terminals = batch.terminated | is_absent
+            map_tree(lambda frames: frames.__setitem__(is_absent, 0), after)
             actions = map_tree(lambda a: a.astype(np.int32) if a.dtype.kind in "iu" else a, actions)
         parts = (batch.obs, actions, batch.reward, after, terminals)
-        return map_tree(lambda array: np.ascontiguousarray(array.swapaxes(0, 1)), parts)
+        return map_tree(lambda array: array.reshape(size, self.agents, *array.shape[1:]), parts)
+
+    @cached_property
+    def _each(self) -> Fetcher:
+        """It gathers without an agent axis. So the agents of one draw can lie side by side, as `sample` gives them."""
+        team = parts_of(self._sampler)
+        layout = dataclasses.replace(team.layout, agent_axis=False, joint=False)
+        return Fetcher(team.drawable, team.random, layout, team.options, is_listed=False)
 
     def __len__(self) -> int:
         return int(self.store.rings.rows_held[:, 0].sum())

@@ -8,12 +8,14 @@ from gymnasium import spaces
 
 from marl_replay.batch import Device, flatten
 from marl_replay.buffers.common import Adapter, Checker, draw_seed, tensors
-from marl_replay.common import whole_number
+from marl_replay.common import cached_property, whole_number
 from marl_replay.errors import NotEnoughData
 from marl_replay.rings import ROW
 from marl_replay.sampling import AgentSampler, JointSampler, Sampler, parts_of
 from marl_replay.schema import OBSERVED, Agent, Tree, array_space
 from marl_replay.store import Group, Store, field_view, header_view
+
+_NEVER = np.zeros(1, bool)
 
 
 class NStepBuffer(Adapter):
@@ -45,7 +47,7 @@ class NStepBuffer(Adapter):
         self._oldest_mask = np.ones(len(names), np.float32)
         """It belongs to the oldest row, but to a step that has been overwritten."""
         shapes.update(reward=(), mask=())
-        self._checks = [Checker(name, (len(names), *shape), np.float32) for name, shape in shapes.items()]
+        self._check = Checker({name: ((len(names), *shape), np.float32) for name, shape in shapes.items()})
 
     def _read(self, sampler: Sampler, replay_initial: float, seed: int | None) -> None:
         self._sampler = sampler
@@ -75,13 +77,9 @@ class NStepBuffer(Adapter):
     def insert(self, observation: Any, action: Any, reward: Any, mask: Any) -> None:
         """Add a step: the observation after the action, and `mask` 0 where the step ended an episode."""
         self._check_own()
-        given = (observation, action, _column(reward), _column(mask))
-        observation, action, reward, mask = (
-            check(value)[None] for check, value in zip(self._checks, given, strict=True)
-        )
-        never = np.zeros(reward.shape, bool)
-        overwritten = self._stored_masks()[:, (self.step + 1) % self.buffer_size].copy()
-        self.store.add_batch(action, observation, reward, never, never, extras={"mask": mask})
+        observation, action, reward, mask = self._check(observation, action, _column(reward), _column(mask))
+        overwritten = self._stored_masks[:, self._cursor("head") % self.buffer_size].copy()
+        self.store.add_batch(action, observation, reward, _NEVER, _NEVER, extras={"mask": mask})
         self._oldest_mask = overwritten
 
     def get_batch(self, batch_size: int, num_steps: int) -> dict[str, Any]:
@@ -167,11 +165,12 @@ class NStepBuffer(Adapter):
         if not self._own:
             by_lane = self._recorded(lambda group: group.terminated).reshape(self.store.lanes, -1)
             return self._tensor(np.roll(~by_lane, 1, axis=1).reshape(1, -1).astype(np.float32))
-        masks = np.roll(np.where(self.store.is_step, self._stored_masks(), np.float32(1)), 1, axis=1)
+        masks = np.roll(np.where(self.store.is_step, self._stored_masks, np.float32(1)), 1, axis=1)
         if self.is_full:
             masks[:, (self.step + 1) % self.buffer_size] = self._oldest_mask
         return self._tensor(masks)
 
+    @cached_property
     def _stored_masks(self) -> np.ndarray:
         return field_view(self.store.rings, "extras", 0)["mask"]
 

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from marl_replay.buffers.common import Adapter, Checker, check_finite, draw_seed, shape_of
+from marl_replay.buffers.common import Adapter, Checker, draw_seed, shape_of
 from marl_replay.rings import count_of
 from marl_replay.sampling import AgentSampler
 from marl_replay.schema import ONLY_AGENT, Agent, Tree, array_space, map_tree
@@ -21,12 +21,13 @@ class SingleAgentBuffer(Adapter):
         observation_spaces = {ONLY_AGENT: array_space(observation_shape, dtype)}
         self.store = Store(observation_spaces, {ONLY_AGENT: array_space(action_shape, np.float32)}, size)
         self._sampler = AgentSampler(self.store, seed=draw_seed(seed))
-        self._checks = (
-            Checker("observation", observation_shape, dtype),
-            Checker("terminal", (), bool),
-            Checker("action", action_shape, np.float32),
-            Checker("reward", (), np.float32),
-        )
+        forms = {
+            "observation": (observation_shape, dtype),
+            "terminal": ((), bool),
+            "action": (action_shape, np.float32),
+            "reward": ((), np.float32),
+        }
+        self._check = Checker(forms, finite=("action", "reward"))
         self._last: tuple[np.ndarray, ...] | None = None
         self._infos: dict[int, Any] = {}
         self._enqueued = 0
@@ -94,20 +95,18 @@ class SingleAgentBuffer(Adapter):
     def enqueue(self, observation: Any, terminal: Any, action: Any, reward: Any, info: Any = None) -> None:
         """Add the observation acted on, and whether that step ended the episode."""
         self._check_own()
-        given = (observation, terminal, action, reward)
-        frame, ends, move, pay = (check(value)[None] for check, value in zip(self._checks, given, strict=True))
-        check_finite(action=move, reward=pay)
-        if self._last is None:
-            self.store.begin_batch(frame[None])
+        frame, ends, move, pay = self._check(observation, terminal, action, reward)
+        last = self._last
+        if last is None:
+            self.store.begin_batch({ONLY_AGENT: frame})
         else:
-            add_chained(self.store, self._last[0], frame, self._last[1], bool(self._last[2][0]))
+            add_chained(self.store, {ONLY_AGENT: last[0]}, {ONLY_AGENT: frame}, last[1], last[2])
         self._last = (move, pay, ends)
         self._enqueued += 1
-        row = (self._cursor("head") - 1) % self.size
-        if info is None:
-            self._infos.pop(row, None)
-        else:
-            self._infos[row] = info
+        if info is not None:
+            self._infos[(self._cursor("head") - 1) % self.size] = info
+        elif self._infos:
+            self._infos.pop((self._cursor("head") - 1) % self.size, None)
 
     def minibatch(self, size: int) -> tuple[Any, ...]:
         """`(o, a, r, t, o2, info)`. `o2` is the observation enqueued next, also after a terminal step."""

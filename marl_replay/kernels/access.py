@@ -70,6 +70,7 @@ load_i64 = _loader(types.int64)
 load_f32 = _loader(types.float32)
 load_f64 = _loader(types.float64)
 store_u8 = _storer(types.uint8)
+store_i16 = _storer(types.int16)
 store_i32 = _storer(types.int32)
 store_i64 = _storer(types.int64)
 store_f32 = _storer(types.float32)
@@ -109,8 +110,11 @@ def memset(_: Any, target: Any, byte: Any, size: Any) -> Any:
 @helper
 def copy(target: int, source: int, size: int) -> None:
     """`memcpy`, without the call for the sizes that fields usually have."""
-    if size == 8:
+    if 8 <= size <= 16:
         memcpy(target, source, 8)
+        memcpy(target + size - 8, source + size - 8, 8)
+    elif size == 4:
+        memcpy(target, source, 4)
     elif 32 <= size <= 96:
         middle = (size - 32) >> 1
         memcpy(target, source, 32)

@@ -43,7 +43,7 @@ def checked(run: Callable[..., Any], name: str, parameters: dict[str, Any]) -> C
             if annotation == Parts:
                 parts += map(_extent, value)
             else:
-                owners += _object_extents(value) if annotation == Object else _extents(value)
+                owners += _object_extents(value, set()) if annotation == Object else _extents(value)
         table = np.array([*parts, *(owner for owner in owners if not _is_cut(owner, parts))], _OWNER)
         with _turn:
             _current[:] = [table.ctypes.data, len(table)]
@@ -69,17 +69,20 @@ def _extents(value: object) -> Iterator[_Owner]:
             yield from _extents(part)
 
 
-def _object_extents(value: Any, with_values: bool = True) -> Iterator[_Owner]:
-    """An object may be read, and so may an array's shape, dtype and data, and a dict's or a list's values."""
+def _object_extents(value: Any, seen: set[int]) -> Iterator[_Owner]:
+    """An object may be read, and so may an array's shape, dtype and data, and what a dict, a list or a tuple holds."""
+    if id(value) in seen:
+        return
+    seen.add(id(value))
     yield id(value), id(value) + type(value).__basicsize__, False
     if isinstance(value, np.ndarray):
         shape = int(read_record(id(value), ARRAY)["shape"])
         yield shape, shape + 8 * value.ndim, False
         yield *_extent(value)[:2], False
-        yield from _object_extents(value.dtype)
-    elif isinstance(value, dict | list) and with_values:
+        yield from _object_extents(value.dtype, seen)
+    elif isinstance(value, dict | list | tuple):
         for part in value.values() if isinstance(value, dict) else value:
-            yield from _object_extents(part, with_values=False)
+            yield from _object_extents(part, seen)
 
 
 @intrinsic

@@ -99,6 +99,18 @@ def helper(function: _Function) -> _Function:
     return compiled
 
 
+def part_of_kernel(function: _Function) -> _Function:
+    """A helper that is compiled only within its caller. Otherwise the long helpers that it calls are compiled again."""
+    compiled: Any = numba.njit(inline="always", no_cpython_wrapper=True, **_OPTIONS)(function)
+    return compiled
+
+
+def large_helper(function: _Function) -> _Function:
+    """A helper that is called, not copied to each place that uses it, which would take long to compile."""
+    compiled: Any = numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function)
+    return compiled
+
+
 def shared_helper(function: _Function) -> _Function:
     """A helper that also stays an ordinary Python function."""
     return register_jitable(forceinline=True, **_OPTIONS)(function)

@@ -23,6 +23,8 @@ DTYPE = np.dtype(
         "offsets": [_HEADER_SIZE, _HEADER_SIZE + 10],
     }
 )
+SCALAR_OFFSET = _HEADER_SIZE
+"""Of the number in a Python float, and in a NumPy scalar."""
 SWAPPED = ord(">" if sys.byteorder == "little" else "<")
 """The `byte_order` that is not the machine's."""
 C_CONTIGUOUS = 1
@@ -35,7 +37,7 @@ def read_record(address: int, dtype: np.dtype) -> np.void:
 
 @functools.cache
 def offsets_are_right() -> bool:
-    """Whether `OBJECT`, `ARRAY` and `DTYPE` fit this interpreter and this NumPy. No kernel may use them otherwise."""
+    """Whether the offsets above fit this interpreter and this NumPy. No kernel may use them otherwise."""
     if ARRAY.itemsize > np.ndarray.__basicsize__:
         return False
     arrays: list[np.ndarray] = [np.zeros((2, 3), np.float32), np.zeros((4, 5, 6), np.int64)[:, ::2]]
@@ -43,6 +45,9 @@ def offsets_are_right() -> bool:
         return False
     for dtype in (np.dtype(np.float32), np.dtype(np.int64).newbyteorder()):
         if read_record(id(dtype), DTYPE).tolist() != (id(dtype.type), ord(dtype.byteorder)):
+            return False
+    for scalar in (0.1, np.float32(0.1), np.float64(0.1), np.int8(-3), np.int64(2**40), np.True_):
+        if read_record(id(scalar) + SCALAR_OFFSET, np.asarray(scalar).dtype) != scalar:
             return False
     return all(map(_describes, arrays))
 

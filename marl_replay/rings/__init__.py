@@ -12,7 +12,7 @@ from marl_replay.rings.copying import (
     restore,
     set_cursors,
 )
-from marl_replay.rings.fast_path import ArrayFinder
+from marl_replay.rings.fast_path import ArrayFinder, stage_arrays, stage_dicts
 from marl_replay.rings.index import agent_of, count_of, encode_index, lane_of
 from marl_replay.rings.owners import lanes_shape, split_lanes
 from marl_replay.rings.pages import sparse_zeros, use_huge_pages, zeros
@@ -25,13 +25,14 @@ from marl_replay.rings.pending import (
     END,
     RESUME,
     PendingWrites,
+    field_name,
     no_episode,
     pending_dtype,
 )
 from marl_replay.rings.reader import Overwritten, Reader
 from marl_replay.rings.repairing import lanes_of, repair, staged_writes
 from marl_replay.rings.rewriting import rewrite
-from marl_replay.rings.rings import ANY_NUMBER, Rings
+from marl_replay.rings.rings import Rings
 from marl_replay.rings.room import Allocate
 from marl_replay.rings.rows import (
     CURSOR,
@@ -55,7 +56,6 @@ __all__ = [
     "ADD",
     "AGENT_PLACES",
     "AMEND",
-    "ANY_NUMBER",
     "BEGIN",
     "CHAIN",
     "CLEAR",
@@ -91,6 +91,7 @@ __all__ = [
     "capture",
     "count_of",
     "encode_index",
+    "field_name",
     "find_damage",
     "header_address",
     "header_at",
@@ -109,6 +110,8 @@ __all__ = [
     "set_cursors",
     "sparse_zeros",
     "split_lanes",
+    "stage_arrays",
+    "stage_dicts",
     "staged_writes",
     "use_huge_pages",
     "write_piece",

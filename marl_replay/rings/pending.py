@@ -49,13 +49,14 @@ def pending_dtype(schema: Schema) -> np.dtype:
     for columns in schema.columns:
         for column in columns:
             members = len(column.table.agents)
-            fields[_field_name(column)] = (column.leaf.dtype, (members, *column.leaf.shape))
+            fields[field_name(column)] = (column.leaf.dtype, (members, *column.leaf.shape))
             if column.table.compressed:
                 fields[_keys_name(column.table)] = (np.int64, (members,))
     return np.dtype(list(fields.items()), align=True)
 
 
-def _field_name(column: Column) -> str:
+def field_name(column: Column) -> str:
+    """In `pending_dtype`."""
     return f"{column.table.name}/{column.name}" if column.table.dtype.fields else column.table.name
 
 
@@ -118,7 +119,7 @@ class PendingWrites:
 
     def values(self, column: Column) -> np.ndarray:
         """`[writes, agents of the column's table, *shape]`."""
-        return self._fields[_field_name(column)]
+        return self._fields[field_name(column)]
 
     def values_and_keys(self, table: Table) -> tuple[np.ndarray, np.ndarray]:
         """Of a compressed table. Only the keys go into the rows."""
@@ -126,7 +127,7 @@ class PendingWrites:
 
     def value_offset(self, agent: int, column: Column) -> int:
         """Where an agent's value of a column is in a write."""
-        return self._offsets[_field_name(column)] + column.table.member(agent) * column.leaf.nbytes
+        return self._offsets[field_name(column)] + column.table.member(agent) * column.leaf.nbytes
 
     def stored_offset(self, agent: int, column: Column) -> int:
         """Where the bytes for the row are: the value, or its key if the column is compressed."""

@@ -8,7 +8,6 @@ import time
 import uuid
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
 
 import numpy as np
 from gymnasium import spaces
@@ -16,7 +15,6 @@ from gymnasium import spaces
 from marl_replay.common import is_within_another_call, new_lock
 from marl_replay.rings.backend import Backend
 from marl_replay.rings.commit import commit, explain
-from marl_replay.rings.fast_path import DECLINED, stage_dicts
 from marl_replay.rings.owners import (
     ALL_TAKEN,
     FIRST_WRITE,
@@ -39,7 +37,8 @@ from marl_replay.rings.view import RingView, column_addresses
 from marl_replay.rings.writer import ThreadWriter
 from marl_replay.schema import Agent, Schema, refusal
 
-ANY_NUMBER = -2
+_Masks = Callable[[], Mapping[Agent, spaces.Space]]
+_NOTHING_TO_SETTLE = contextlib.nullcontext()
 _INT64 = np.dtype(np.int64)
 _PAUSE_SECONDS = 1e-4
 _IN_ANOTHER_CALL = (
@@ -206,17 +205,26 @@ class Rings(RingView):
             raise RuntimeError(_IN_ANOTHER_CALL)
         return writer
 
+    def settling(self, masks: _Masks) -> contextlib.AbstractContextManager[None]:
+        """Around a call that begins episodes. If it is the store's first, the rows get its `masks()`."""
+        return _NOTHING_TO_SETTLE if self._has_started else self._settling(masks)
+
     @contextlib.contextmanager
-    def beginning(self, masks: Callable[[], Mapping[Agent, spaces.Space]]) -> Iterator[ThreadWriter]:
-        """A writer in use, for a call that begins episodes. If it is the store's first, the rows get its `masks()`."""
+    def _settling(self, masks: _Masks) -> Iterator[None]:
         self.writer()
         with self.keeping_first_write():
             if not (self.backend.refusal or self.started):
                 self._adopt_masks(masks())
+            yield
+        self._notice_start()
+
+    @contextlib.contextmanager
+    def beginning(self, masks: _Masks) -> Iterator[ThreadWriter]:
+        """`settling`, with a writer in use."""
+        with self.settling(masks):
             writer = self.writer()
             with writer.in_use:
                 yield writer
-        self._notice_start()
 
     def _adopt_masks(self, masks: Mapping[Agent, spaces.Space]) -> None:
         # In a shared store, another process may have published other masks, and then have stored nothing.
@@ -267,22 +275,6 @@ class Rings(RingView):
                 writer.pending.start(operation, lanes, len(lanes))
                 writer.staged.given[: len(lanes)] = False
                 self.commit(writer, len(lanes))
-
-    def add_if_plain(
-        self, lane: int, ending: int, actions: Any, observations: Any, rewards: Any, terminations: Any, truncations: Any
-    ) -> bool:
-        """Store a step without a state, if the fast path takes it and it flags `ending` agents, or `ANY_NUMBER`."""
-        writer = self._threads.writer
-        if writer is None or writer.fast_path is None or writer.is_in_use():
-            return False
-        with writer.in_use:
-            flagged = stage_dicts.run(writer.fast_path, lane, actions, observations, rewards, terminations, truncations)
-            if flagged != ending and (ending != ANY_NUMBER or flagged == DECLINED):
-                return False
-            # Where the kernel alone will not do, or has refused, `commit` knows what to do.
-            if not writer.needs_only_kernel or self.backend.refusal or commit.run(writer.arrays, writer.staged, 1):
-                self.commit(writer)
-        return True
 
     # Keeping lanes for longer than a commit
 

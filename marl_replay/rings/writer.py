@@ -1,10 +1,9 @@
 """What one thread needs to write to a store."""
 
 import threading
-from typing import Any
 
-from marl_replay.common import held_here
-from marl_replay.rings.fast_path import DECLINED, fast_path_for, stage_arrays, stage_dicts
+from marl_replay.common import cached_property, held_here
+from marl_replay.rings.fast_path import BatchPath, DictPath, batch_path, dict_path
 from marl_replay.rings.pending import PendingWrites
 from marl_replay.rings.rows import RingArrays
 
@@ -17,7 +16,6 @@ class ThreadWriter:
         staged: `pending`, as kernels take it.
         needs_only_kernel: whether a commit to this store needs nothing from Python.
         in_use: hold it from filling `pending` until the commit. Only a signal handler or a callback can find it held.
-        fast_path: None if this schema has none.
     """
 
     def __init__(self, arrays: RingArrays, pending: PendingWrites, needs_only_kernel: bool) -> None:
@@ -25,24 +23,13 @@ class ThreadWriter:
         self.pending = pending
         self.staged = pending.arrays
         self.needs_only_kernel = needs_only_kernel
-        self.fast_path = fast_path_for(pending)
         self.in_use = threading.RLock()
         self.is_in_use = held_here(self.in_use)
 
-    def stage_plain_dicts(
-        self, lane: int, actions: Any, observations: Any, rewards: Any, terminations: Any, truncations: Any
-    ) -> bool:
-        """Fill the first pending write from the five dicts of a step, if the fast path takes them."""
-        if self.fast_path is None:
-            return False
-        return (
-            stage_dicts.run(self.fast_path, lane, actions, observations, rewards, terminations, truncations) != DECLINED
-        )
+    @cached_property
+    def dict_path(self) -> DictPath:
+        return dict_path(self.pending, self.arrays.cursors)
 
-    def stage_plain_arrays(
-        self, actions: Any, observations: Any, rewards: Any, terminations: Any, truncations: Any
-    ) -> bool:
-        """Fill all pending writes from the arrays of a step of all lanes, if the fast path takes them."""
-        if self.fast_path is None:
-            return False
-        return stage_arrays.run(self.fast_path, actions, observations, rewards, terminations, truncations)
+    @cached_property
+    def batch_path(self) -> BatchPath:
+        return batch_path(self.pending, self.arrays.cursors)

@@ -2,6 +2,7 @@
 
 from marl_replay.batch import Batch
 from marl_replay.sampling.episodes import count_episodes, list_episodes
+from marl_replay.sampling.fetching import Fetcher
 from marl_replay.sampling.goals import GoalFunction, Hindsight, ask, choose_goals_of_arrays
 from marl_replay.sampling.mix import Mix
 from marl_replay.sampling.options import DEFAULT_GAMMA, Options, checked_options, delay_of
@@ -29,6 +30,7 @@ __all__ = [
     "NO_PRIORITIES",
     "AgentSampler",
     "Batch",
+    "Fetcher",
     "GoalFunction",
     "Hindsight",
     "IndependentSampler",

@@ -1,6 +1,7 @@
 """From spaces to leaves to tables, and what an environment declares."""
 
 from marl_replay.schema.checking import (
+    EVERYONE,
     LABELS,
     as_flag,
     as_reward,
@@ -12,6 +13,7 @@ from marl_replay.schema.checking import (
     refusal,
     scalar,
 )
+from marl_replay.schema.copier import Copier
 from marl_replay.schema.declared import MOST_NESTING, discrete_space, standard_space
 from marl_replay.schema.environments import (
     ONLY_AGENT,
@@ -23,6 +25,17 @@ from marl_replay.schema.environments import (
     kind_of,
     layers,
     store_arguments,
+)
+from marl_replay.schema.leaf_table import (
+    DECLINED,
+    FIELD,
+    NO_ROWS,
+    Fields,
+    LeafTable,
+    LeafTableBuilder,
+    Place,
+    clear_field,
+    put_field,
 )
 from marl_replay.schema.masks import FREE, MaskSpec, has_size_of_one_mask, split_mask
 from marl_replay.schema.schema import Schema, make_schema, ring_size_for
@@ -41,12 +54,15 @@ from marl_replay.schema.tables import (
     Table,
     partition,
 )
-from marl_replay.schema.trees import Tree, leaves_of, map_tree, to_numpy
+from marl_replay.schema.trees import Tree, as_plain, leaves_of, map_tree, to_numpy
 from marl_replay.schema.vmas import NO_VMAS_STATE, simulator_of
 
 __all__ = [
     "ACTED_BEFORE",
+    "DECLINED",
     "EPISODE_NUMBER",
+    "EVERYONE",
+    "FIELD",
     "FREE",
     "HEADER",
     "LABELS",
@@ -54,6 +70,7 @@ __all__ = [
     "MASK",
     "MAX_AGE",
     "MOST_NESTING",
+    "NO_ROWS",
     "NO_VMAS_STATE",
     "OBSERVED",
     "ONLY_AGENT",
@@ -62,21 +79,28 @@ __all__ = [
     "WITH_STEP",
     "Agent",
     "Column",
+    "Copier",
     "Description",
     "DoesNotFit",
+    "Fields",
     "Kind",
     "Leaf",
+    "LeafTable",
+    "LeafTableBuilder",
     "MaskSpec",
+    "Place",
     "Schema",
     "SpaceSpec",
     "Table",
     "Tree",
     "array_space",
     "as_flag",
+    "as_plain",
     "as_reward",
     "by_agent",
     "check_action",
     "checked_names",
+    "clear_field",
     "convert",
     "copied",
     "describe",
@@ -90,6 +114,7 @@ __all__ = [
     "make_schema",
     "map_tree",
     "partition",
+    "put_field",
     "refusal",
     "ring_size_for",
     "scalar",

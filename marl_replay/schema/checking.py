@@ -13,7 +13,9 @@ from marl_replay.schema.trees import Tree
 LABELS = {"obs": "observation", "action": "action", "extras": "extras", "mask": MASK, "state": "state"}
 """What messages call each kind of field."""
 
-_EVERYONE = "__all__"
+EVERYONE = "__all__"
+"""In a dict of flags, the key of one that is every agent's."""
+
 _SCALARS: dict[type, SpaceSpec] = {
     float: SpaceSpec(array_space((), np.float64)),
     bool: SpaceSpec(array_space((), bool)),
@@ -83,7 +85,7 @@ def by_agent(label: str, values: Any) -> Mapping[Any, Any]:
 
 def flags_by_agent(label: str, flags: Any, agents: Collection[Agent]) -> Mapping[Any, Any]:
     """Terminations or truncations without the key "__all__", which flags each of `agents`."""
-    if _EVERYONE not in by_agent(label, flags) or _EVERYONE in agents:
+    if EVERYONE not in by_agent(label, flags) or EVERYONE in agents:
         return flags
-    own = {agent: flag for agent, flag in flags.items() if agent != _EVERYONE}
-    return own | dict.fromkeys(agents, True) if as_flag(flags[_EVERYONE], label, _EVERYONE) else own
+    own = {agent: flag for agent, flag in flags.items() if agent != EVERYONE}
+    return own | dict.fromkeys(agents, True) if as_flag(flags[EVERYONE], label, EVERYONE) else own

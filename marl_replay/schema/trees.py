@@ -1,7 +1,7 @@
 """Values in the shape of a Dict or Tuple space."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,6 +12,7 @@ Tree: TypeAlias = Any
 _SHORT_FLOATS = re.compile(r"bfloat16|float[468]_")
 """The dtypes of torch and JAX that NumPy itself lacks."""
 _ADDED_DTYPE = 2
+_NUMBERS = frozenset([int, float, bool])
 
 
 def map_tree(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
@@ -31,8 +32,13 @@ def leaves_of(tree: Tree) -> list[Any]:
 
 def to_numpy(value: Any) -> np.ndarray:
     """Numbers, lists and tensors (on any device, with gradients) as an array, without importing torch."""
+    if type(value) is np.ndarray and value.dtype.isbuiltin != _ADDED_DTYPE:
+        return value
     if hasattr(value, "detach"):
-        value = value.detach().cpu()
+        try:
+            return value.numpy(force=True)
+        except TypeError:  # NumPy lacks its dtype, or it is not torch's.
+            value = value.detach().cpu()
         return (value.float() if _SHORT_FLOATS.search(str(value.dtype)) else value).numpy()
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise ValueError("it has masked entries, which have no value")
@@ -41,3 +47,26 @@ def to_numpy(value: Any) -> np.ndarray:
     array = np.asarray(value)
     is_short_float = array.dtype.isbuiltin == _ADDED_DTYPE and _SHORT_FLOATS.search(array.dtype.name)
     return array.astype(np.float32) if is_short_float else array
+
+
+def as_plain(value: Any) -> Any:
+    """The same value as kernels read it: dicts, tuples and lists of numbers and C-contiguous arrays.
+
+    What cannot be had in that form stays as it is.
+    """
+    kind = type(value)
+    if kind is dict:
+        is_plain = _NUMBERS.issuperset(map(type, value.values()))
+        return value if is_plain else dict(zip(value, map(as_plain, value.values())))  # noqa: B905
+    try:
+        if hasattr(value, "detach"):
+            return np.asarray(value.numpy(force=True), order="C") if value.ndim else value.item()
+        if kind in _NUMBERS or value is None:
+            return value
+        if kind is tuple or (kind is list and not _NUMBERS.issuperset(map(type, value))):
+            return kind(map(as_plain, value))
+        if kind is list or hasattr(value, "__array__"):
+            return np.asarray(to_numpy(value), order="C")
+    except (ValueError, TypeError, RuntimeError, AttributeError):
+        return value
+    return as_plain(dict(value)) if isinstance(value, Mapping) else value

@@ -1,14 +1,16 @@
 """Checks a call's arrays, `[lanes, agents, ...]` or by agent `[lanes, ...]`, and copies them into pending writes."""
 
+import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
 
 from marl_replay.common import names_in_words
-from marl_replay.rings import Rings, ThreadWriter
+from marl_replay.rings import BEGIN, PendingWrites, Rings, ThreadWriter, stage_arrays
 from marl_replay.schema import (
+    EVERYONE,
     LABELS,
     MASK,
     Agent,
@@ -16,6 +18,7 @@ from marl_replay.schema import (
     Schema,
     SpaceSpec,
     Tree,
+    as_plain,
     convert,
     refusal,
     scalar,
@@ -25,7 +28,6 @@ from marl_replay.store.from_dicts import stage_state
 
 _NEEDS_NO_CHECK = {"d": "dfl", "?": "?"}
 """For the dtype of rewards and that of flags, the dtypes that it can always hold."""
-_EVERYONE = "__all__"
 
 
 def masks_like_batch(schema: Schema, masks: Tree) -> dict[Agent, Any]:
@@ -38,20 +40,51 @@ def masks_like_batch(schema: Schema, masks: Tree) -> dict[Agent, Any]:
     return schema.masks_like({name: own for names, own in zip(groups, per_group, strict=False) for name in names}, 2)
 
 
-class BatchCall:
-    """One call for many lanes. Hold `writer.in_use` from here until `commit`."""
+class _Arrays(NamedTuple):
+    """The arguments of `Store.add_batch`, in the order of `stage_arrays`. A beginning has only the first five."""
 
-    def __init__(
-        self, rings: Rings, writer: ThreadWriter, operation: int, lanes: Any = None, present: Any = None
-    ) -> None:
+    lanes: Any = None
+    present: Any = None
+    observations: Tree = None
+    masks: Tree = None
+    state: Tree = None
+    actions: Tree = None
+    rewards: Any = None
+    terminations: Any = None
+    truncations: Any = None
+    extras: Tree = None
+
+
+def write_arrays(rings: Rings, operation: int, arrays: tuple[Any, ...]) -> None:
+    """Store one call for many lanes. `arrays` are in the order of `_Arrays`."""
+    writer = rings.writer()
+    with writer.in_use:
+        writes = stage_arrays.run(writer.batch_path, operation, *arrays)
+        rings.commit(writer, writes or _stage_declined(rings, writer, operation, _Arrays(*arrays)))
+
+
+def _stage_declined(rings: Rings, writer: ThreadWriter, operation: int, given: _Arrays) -> int:
+    """Returns the number of pending writes."""
+    if writes := stage_arrays.run(writer.batch_path, operation, *map(as_plain, given)):
+        return writes
+    call = _BatchCall(rings, writer.pending, operation, given.lanes, given.present)
+    call.observe(given.observations, given.masks, given.state)
+    if operation != BEGIN:
+        call.act(given.actions, given.rewards, given.terminations, given.truncations, given.extras)
+    return call.writes
+
+
+class _BatchCall:
+    """The checks of a call that the fast path has declined."""
+
+    def __init__(self, rings: Rings, pending: PendingWrites, operation: int, lanes: Any, present: Any) -> None:
         self._rings = rings
-        self._writer = writer
-        self._pending = pending = writer.pending
+        self._pending = pending
         self._schema = schema = pending.schema
         self._chosen: np.ndarray | None = None
         """A mask over all lanes, if the call has one. An array with a row for every lane is cut down by it."""
         self._lanes = np.arange(schema.lanes) if lanes is None else self._checked_lanes(lanes)
-        self._writes = writes = len(self._lanes)
+        self.writes = writes = len(self._lanes)
         pending.start(operation, self._lanes, writes)
         self._is_present_given = present is not None
         self._has_absent = present is not None
@@ -72,20 +105,20 @@ class BatchCall:
             raise refusal(f"lanes must be {wanted}, but is {array}")
         return array
 
-    def observe(self, observations: Tree, masks: Tree = None, state: Tree = None) -> None:
+    def observe(self, observations: Tree, masks: Tree, state: Tree) -> None:
         if self._schema.info_masks:
             self._stage_masks(masks)
         elif masks is not None:
             raise refusal("action_masks were given, but the store's first begin had none")
-        stage_state(self._pending, self._cut(self._schema.specs["state"][0], state), self._writes)
+        stage_state(self._pending, self._cut(self._schema.specs["state"][0], state), self.writes)
         for agent in self._stage_field("obs", observations):
-            given = self._pending.arrays.given[: self._writes, agent]
+            given = self._pending.arrays.given[: self.writes, agent]
             if self._is_present_given and given.any():
                 raise refusal(f"observation of {self._schema.agents[agent]!r} is missing, though the agent is present")
             given[:] = False
             self._has_absent = True
 
-    def act(self, actions: Tree, rewards: Any, terminations: Any, truncations: Any, extras: Tree = None) -> None:
+    def act(self, actions: Tree, rewards: Any, terminations: Any, truncations: Any, extras: Tree) -> None:
         """After `observe`."""
         self._require("action", self._stage_field("action", actions))
         self._require("reward", self._stage_scalars("reward", rewards))
@@ -98,28 +131,25 @@ class BatchCall:
         if self._has_absent and not self._schema.turn_based:
             self._stage_unseen_deaths()
 
-    def commit(self) -> None:
-        self._rings.commit(self._writer, self._writes)
-
     def _require(self, label: str, left_out: Sequence[int]) -> None:
         """A dict by agent may leave out only those who take no step."""
         for agent in left_out:
             acts = self._rings.cursors["alive"][self._lanes, agent] != 0
             if self._schema.turn_based:
-                acts &= self._pending.arrays.given[: self._writes, agent]
+                acts &= self._pending.arrays.given[: self.writes, agent]
             if acts.any():
                 raise refusal(f"{label} of {self._schema.agents[agent]!r} is missing, though the agent is alive")
 
     def _stage_unseen_deaths(self) -> None:
         """Give zeros to the living agents that terminate without being present."""
         pending = self._pending
-        given = pending.arrays.given[: self._writes]
-        dies = (self._rings.cursors["alive"][self._lanes] != 0) & pending.arrays.terminated[: self._writes] & ~given
+        given = pending.arrays.given[: self.writes]
+        dies = (self._rings.cursors["alive"][self._lanes] != 0) & pending.arrays.terminated[: self.writes] & ~given
         for agent in np.flatnonzero(dies.any(0)).tolist():
             for kind in ("obs", "mask"):
                 spec = self._schema.specs[kind][agent]
                 for target, blank in zip(pending.targets[kind][agent], spec.blank() if spec else (), strict=True):
-                    target[: self._writes][dies[:, agent]] = blank
+                    target[: self.writes][dies[:, agent]] = blank
         given |= dies
 
     # Fields with spaces
@@ -132,9 +162,9 @@ class BatchCall:
         for number, value in enumerate(self._per_group(kind, values)):
             names = schema.group_names[number]
             spec = schema.specs[kind][schema.groups[number][0]]
-            arrays = convert(spec, self._cut(spec, value), LABELS[kind], names, (self._writes, len(names)))
+            arrays = convert(spec, self._cut(spec, value), LABELS[kind], names, (self.writes, len(names)))
             for target, array in zip(self._pending.group_targets[kind][number], arrays, strict=True):
-                target[: self._writes] = array
+                target[: self.writes] = array
         return ()
 
     def _is_by_agent(self, kind: str, values: Tree) -> bool:
@@ -146,7 +176,7 @@ class BatchCall:
         if len(schema.groups) > 1 or not _has_keys_of(spec and spec.space, values):
             return True
         try:
-            spec.convert(self._cut(spec, values), (self._writes, len(schema.agents)))
+            spec.convert(self._cut(spec, values), (self.writes, len(schema.agents)))
         except DoesNotFit:
             return values.keys() <= schema.numbers.keys()
         return False
@@ -162,9 +192,9 @@ class BatchCall:
                 left_out.append(agent)
                 arrays = spec.blank()
             else:
-                arrays = convert(spec, self._cut(spec, values[name]), LABELS[kind], (name,), (self._writes,))
+                arrays = convert(spec, self._cut(spec, values[name]), LABELS[kind], (name,), (self.writes,))
             for target, array in zip(self._pending.targets[kind][agent], arrays, strict=True):
-                target[: self._writes] = array
+                target[: self.writes] = array
         return left_out
 
     def _refuse_strangers(self, label: str, values: Mapping[Any, Any]) -> None:
@@ -204,10 +234,10 @@ class BatchCall:
             for position, agent in enumerate(group):
                 spec = schema.specs["mask"][agent]
                 if spec and spec.meaning not in converted:
-                    lead = (self._writes, len(group))
+                    lead = (self.writes, len(group))
                     converted[spec.meaning] = convert(spec, self._cut(spec, masks), MASK, (schema.agents[agent],), lead)
                 for leaf, target in enumerate(self._pending.targets["mask"][agent]):
-                    target[: self._writes] = converted[spec.meaning][leaf][:, position]
+                    target[: self.writes] = converted[spec.meaning][leaf][:, position]
 
     def _cut(self, spec: SpaceSpec | None, value: Tree) -> Tree:
         """The rows of the chosen lanes. What does not fit stays as it is, for the check that follows."""
@@ -231,25 +261,24 @@ class BatchCall:
     def _stage_scalars(self, name: str, values: Any) -> Sequence[int]:
         """From `[N, A]`, the team's `[N]`, or a dict by agent of `[N]`. Returns the agents that a dict leaves out."""
         agents = self._schema.agents
-        target = getattr(self._pending.arrays, name)[: self._writes]
+        target = getattr(self._pending.arrays, name)[: self.writes]
         if type(values) is np.ndarray or not isinstance(values, Mapping):
             values = self._cut_array(values)
-            if _shape_of(values) in ((self._writes,), (self._writes, 1)):
+            shape = _shape_of(values) or ()
+            if shape[:1] == (self.writes,) and math.prod(shape[1:]) == 1:
                 target[:] = self._checked_scalars(name, values, agents, target[:, 0])[:, None]
             else:
                 target[:] = self._checked_scalars(name, values, agents, target)
             return ()
-        is_team_flag = name in ("terminated", "truncated") and _EVERYONE in values and _EVERYONE not in agents
-        own = {key: value for key, value in values.items() if key != _EVERYONE} if is_team_flag else values
+        is_team_flag = name in ("terminated", "truncated") and EVERYONE in values and EVERYONE not in agents
+        own = {key: value for key, value in values.items() if key != EVERYONE} if is_team_flag else values
         self._refuse_strangers(name, own)
         for agent, column in zip(agents, target.T, strict=True):
             column[:] = (
                 self._checked_scalars(name, self._cut_array(own[agent]), (agent,), column) if agent in own else 0
             )
         if is_team_flag:
-            target |= self._checked_scalars(name, self._cut_array(values[_EVERYONE]), (_EVERYONE,), target[:, 0])[
-                :, None
-            ]
+            target |= self._checked_scalars(name, self._cut_array(values[EVERYONE]), (EVERYONE,), target[:, 0])[:, None]
         return [number for number, agent in enumerate(agents) if agent not in own]
 
     @staticmethod

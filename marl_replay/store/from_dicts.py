@@ -7,14 +7,16 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from marl_replay.common import names_in_words
-from marl_replay.rings import ADD, PendingWrites
+from marl_replay.rings import ADD, PendingWrites, ThreadWriter, no_episode, stage_dicts
 from marl_replay.schema import (
+    DECLINED,
     LABELS,
     MASK,
     Agent,
     Schema,
     Tree,
     as_flag,
+    as_plain,
     as_reward,
     by_agent,
     convert,
@@ -55,8 +57,15 @@ def masks_in(schema: Schema, observations: AgentDict, infos: AgentDict | None) -
 
 
 def stage_observations(
-    pending: PendingWrites, operation: int, lane: int, observations: AgentDict, infos: AgentDict | None, state: Tree
+    writer: ThreadWriter, operation: int, lane: int, observations: AgentDict, infos: AgentDict | None, state: Tree
 ) -> None:
+    """For an operation that is no step."""
+    arguments = (_NOTHING, observations, _NOTHING, _NOTHING, _NOTHING, infos, None)
+    if stage_dicts.run(writer.dict_path, operation, lane, *arguments, state) != DECLINED:
+        return
+    if _stage_as_plain(writer, operation, lane, Step(*arguments), state):
+        return
+    pending = writer.pending
     _check_agents(pending, observations=observations)
     infos = checked_infos(infos)
     pending.start(operation, lane)
@@ -64,6 +73,31 @@ def stage_observations(
     for agent, observation in observations.items():
         _put_observation(pending, 0, agent, observation, infos)
     stage_state(pending, state)
+
+
+def stage_declined_step(writer: ThreadWriter, lane: int, step: Step, state: Tree) -> None:
+    """For a step that the fast path has not taken as it is."""
+    if _stage_as_plain(writer, ADD, lane, step, state):
+        return
+    alive = writer.arrays.cursors["alive"][lane].tolist()
+    if not any(alive):
+        raise no_episode(lane)
+    stage_step(writer.pending, 0, lane, alive, step)
+    stage_state(writer.pending, state)
+
+
+def _stage_as_plain(writer: ThreadWriter, operation: int, lane: int, step: Step, state: Tree) -> bool:
+    """Whether the fast path takes the step once its tensors, lists and strided arrays are plain arrays."""
+    schema = writer.pending.schema
+    infos = step.infos
+    keys = [*schema.extras, MASK] if schema.info_masks else schema.extras
+    if keys and type(infos) is dict:  # The rest of an info may be anything, and large.
+        infos = {
+            agent: {key: as_plain(info[key]) for key in keys if key in info} if type(info) is dict else info
+            for agent, info in infos.items()
+        }
+    *dicts, extras, state = map(as_plain, (*step[:5], step.extras, state))
+    return stage_dicts.run(writer.dict_path, operation, lane, *dicts, infos, extras, state) != DECLINED
 
 
 def stage_step(pending: PendingWrites, write: int, lane: int, alive: list[int], step: Step) -> None:

@@ -1,15 +1,28 @@
 """Writes that only adapters need, because of how their callers report steps and the ends of episodes."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from marl_replay.rings import ADD, AMEND, BEGIN, CHAIN, END, rewrite, rows_between
+from marl_replay.rings import (
+    ADD,
+    AMEND,
+    BEGIN,
+    CHAIN,
+    END,
+    apply_writes,
+    field_name,
+    rewrite,
+    rows_between,
+    stage_dicts,
+)
 from marl_replay.schema import Agent, Tree, refusal
-from marl_replay.store.from_batches import BatchCall
+from marl_replay.store.from_batches import write_arrays
 from marl_replay.store.from_dicts import Step, stage_observations, stage_step
 from marl_replay.store.store import Store
+
+_NEVER = np.zeros(1, bool)
 
 
 def amend(
@@ -19,7 +32,7 @@ def amend(
     rings = store.rings
     writer = rings.writer()
     with writer.in_use:
-        stage_observations(writer.pending, AMEND, lane, {agent: observation}, {agent: info}, state)
+        stage_observations(writer, AMEND, lane, {agent: observation}, {agent: info}, state)
         rings.commit(writer)
 
 
@@ -54,34 +67,42 @@ def add_to_lanes(store: Store, steps: Mapping[int, Step]) -> None:
         rings.commit(writer, len(steps))
 
 
-def add_chained(
-    store: Store, action: np.ndarray, observation: np.ndarray, reward: np.ndarray, ends: bool, extras: Tree = None
-) -> None:
-    """A step of all agents of a store with one lane, `[A, ...]` each. `extras` are as for `add_batch`.
-
-    If the step `ends` the episode, `observation` is the next episode's first, and stands in for the final one.
-    """
+def add_if_steady(store: Store, lane: int, ending: int, step: tuple[Any, ...]) -> bool:
+    """`Store.add` of a `Step`, if the fast path takes it as it is, so many lives end in it, and none begins."""
     rings = store.rings
-    terminations = np.full((1, len(reward)), ends)
     writer = rings.writer()
     with writer.in_use:
-        call = BatchCall(rings, writer, CHAIN)
-        call.observe(observation[None])
-        call.act(action[None], reward[None], terminations, np.zeros_like(terminations), extras)
-        call.commit()
+        if stage_dicts.run(writer.dict_path, ADD, lane, *step, None) != ending:
+            return False
+        rings.commit(writer)
+    return True
 
 
-def add_episodes(store: Store, lanes: np.ndarray, observations: Sequence[Tree], actions: Sequence[Tree]) -> None:
-    """An episode without rewards for each of these lanes, which ends by truncation.
+def add_chained(store: Store, actions: Tree, observations: Tree, rewards: Any, ends: Any, extras: Tree = None) -> None:
+    """`Store.add_batch` for a store with one lane, whose episode goes on or `ends` by termination.
 
-    Each of the `T + 1` observations and `T` actions is `[lanes, A, ...]`.
+    If it ends, `observations` are the next episode's first, and stand in for the final ones.
+    """
+    write_arrays(store.rings, CHAIN, (None, None, observations, None, None, actions, rewards, ends, _NEVER, extras))
+
+
+def add_episodes(store: Store, lanes: np.ndarray, observations: Tree, actions: Tree) -> None:
+    """For a store with one agent: an episode without rewards for each of these lanes, which ends by truncation.
+
+    `observations` are `[lanes, T + 1, ...]` and `actions` `[lanes, T, ...]`. Both have been checked.
     """
     rings = store.rings
-    no = np.zeros((len(lanes), len(store.agents)), bool)
+    schema = rings.schema
     with rings.beginning(dict) as writer, rings.keeping(lanes):
-        for t, observation in enumerate(observations):
-            call = BatchCall(rings, writer, ADD if t else BEGIN, lanes)
-            call.observe(observation)
-            if t:
-                call.act(actions[t - 1], no, no, no | (t == len(actions)))
-            call.commit()
+        seen = schema.specs["obs"][0].split(observations)
+        writes = np.zeros(seen[0].shape[:2], writer.pending.writes.dtype)
+        writes["operation"][:, 0] = BEGIN
+        writes["operation"][:, 1:] = ADD
+        writes["lane"] = lanes[:, None]
+        writes["given"] = True
+        writes["truncated"][:, -1] = True
+        for column, array in zip(schema.columns_of(0, "obs"), seen, strict=True):
+            writes[field_name(column)][:, :, 0] = array
+        for column, array in zip(schema.columns_of(0, "action"), schema.specs["action"][0].split(actions), strict=True):
+            writes[field_name(column)][:, 1:, 0] = array
+        apply_writes(rings, writer, writes.ravel())

@@ -21,7 +21,6 @@ from marl_replay.files import (
 )
 from marl_replay.rings import (
     ADD,
-    ANY_NUMBER,
     BEGIN,
     CLEAR,
     END,
@@ -30,21 +29,19 @@ from marl_replay.rings import (
     Rings,
     Snapshot,
     capture,
-    no_episode,
     restore,
+    stage_dicts,
 )
-from marl_replay.schema import Agent, Tree, make_schema, store_arguments
+from marl_replay.schema import DECLINED, Agent, Tree, make_schema, store_arguments
 from marl_replay.store import bulk
 from marl_replay.store.episodes import Episode, whole_episodes
-from marl_replay.store.from_batches import BatchCall, masks_like_batch
+from marl_replay.store.from_batches import masks_like_batch, write_arrays
 from marl_replay.store.from_dicts import (
     AgentDict,
     Step,
-    checked_infos,
     masks_in,
+    stage_declined_step,
     stage_observations,
-    stage_state,
-    stage_step,
 )
 from marl_replay.store.views import Group, Views
 
@@ -290,9 +287,11 @@ class Store(Views):
         """Start an episode with what `reset()` returned. The lane's open lives are truncated."""
         rings = self.rings
         lane = rings.schema.checked_lane(lane)
-        with rings.beginning(lambda: rings.schema.masks_like(masks_in(rings.schema, observations, infos))) as writer:
-            stage_observations(writer.pending, BEGIN, lane, observations, infos, state)
-            rings.commit(writer)
+        with rings.settling(lambda: rings.schema.masks_like(masks_in(rings.schema, observations, infos))):
+            writer = rings.writer()
+            with writer.in_use:
+                stage_observations(writer, BEGIN, lane, observations, infos, state)
+                rings.commit(writer)
 
     def add(
         self,
@@ -320,21 +319,15 @@ class Store(Views):
         schema = rings.schema
         if type(lane) is not int or not 0 <= lane < schema.lanes:
             lane = schema.checked_lane(lane)
-        is_plain = extras is state is schema.state_space is None and (infos is None or type(infos) is dict)
-        if is_plain and rings.add_if_plain(lane, ANY_NUMBER, actions, observations, rewards, terminations, truncations):
-            return
         writer = rings.writer()
         with writer.in_use:
-            if extras or not writer.stage_plain_dicts(lane, actions, observations, rewards, terminations, truncations):
-                alive = rings.alive(lane)
-                if not any(alive):
-                    raise no_episode(lane)
+            path = writer.dict_path
+            staged = stage_dicts.run(
+                path, ADD, lane, actions, observations, rewards, terminations, truncations, infos, extras, state
+            )
+            if staged == DECLINED:
                 step = Step(actions, observations, rewards, terminations, truncations, infos, extras)
-                stage_step(writer.pending, 0, lane, alive, step)
-            elif infos is not None and type(infos) is not dict:
-                checked_infos(infos)
-            if state is not None or schema.state_space is not None:
-                stage_state(writer.pending, state)
+                stage_declined_step(writer, lane, step, state)
             rings.commit(writer)
 
     def end(self, *, lane: int = 0) -> None:
@@ -358,10 +351,9 @@ class Store(Views):
     ) -> None:
         """`begin` for many lanes at once. The arguments are those of `add_batch`."""
         rings = self.rings
-        with rings.beginning(lambda: masks_like_batch(rings.schema, action_masks)) as writer:
-            call = BatchCall(rings, writer, BEGIN, lanes, present)
-            call.observe(observations, action_masks, state)
-            call.commit()
+        arrays = (lanes, present, observations, action_masks, state, None, None, None, None, None)
+        with rings.settling(lambda: masks_like_batch(rings.schema, action_masks)):
+            write_arrays(rings, BEGIN, arrays)
 
     def add_batch(
         self,
@@ -395,17 +387,11 @@ class Store(Views):
         Raises:
             ValueError: as `add`. Nothing was stored, in any lane.
         """
-        rings = self.rings
-        nothing_else = action_masks is state is extras is present is lanes is rings.schema.state_space is None
-        writer = rings.writer()
-        with writer.in_use:
-            if nothing_else and writer.stage_plain_arrays(actions, observations, rewards, terminations, truncations):
-                rings.commit(writer, rings.schema.lanes)
-                return
-            call = BatchCall(rings, writer, ADD, lanes, present)
-            call.observe(observations, action_masks, state)
-            call.act(actions, rewards, terminations, truncations, extras)
-            call.commit()
+        write_arrays(
+            self.rings,
+            ADD,
+            (lanes, present, observations, action_masks, state, actions, rewards, terminations, truncations, extras),
+        )
 
     # Writing whole episodes
 

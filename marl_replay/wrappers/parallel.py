@@ -6,6 +6,7 @@ from pettingzoo.utils.wrappers import BaseParallelWrapper
 
 from marl_replay.common import names_in_words
 from marl_replay.schema import by_agent, refusal
+from marl_replay.store import add_if_steady
 from marl_replay.wrappers.base import FAILED, WHOLE, Recorder
 
 _ADVICE = (
@@ -55,12 +56,13 @@ class ParallelRecorder(Recorder, BaseParallelWrapper):
             listed = len(env.agents)
             if self._listed and type(infos) is dict and (listed == self._listed or not listed):  # Nobody ends, or all.
                 ending = 0 if listed else len(moves)
-                rings = self.store.rings
-                if rings.add_if_plain(self._lane, ending, moves, observations, rewards, terminations, truncations):
+                step = (moves, observations, rewards, terminations, truncations, infos, self._extras)
+                if add_if_steady(self.store, self._lane, ending, step):
                     if ending:
                         self._acting = []
                         self._listed = 0
                     self._blocked = None
+                    self._extras = {}
                     return result
         except BaseException:
             self._abandon()

@@ -1,0 +1,10 @@
+"""Kernels that fill pending writes straight from a caller's dicts and arrays, by a table of leaves.
+
+What they decline goes to the general checks of `store/`, which also word the refusals.
+"""
+
+from marl_replay.rings.fast_path.batches import BatchPath, batch_path, stage_arrays
+from marl_replay.rings.fast_path.dicts import DictPath, dict_path, stage_dicts
+from marl_replay.rings.fast_path.finder import ArrayFinder
+
+__all__ = ["ArrayFinder", "BatchPath", "DictPath", "batch_path", "dict_path", "stage_arrays", "stage_dicts"]

@@ -1,0 +1,66 @@
+"""Checked copies of values that come again and again in one form."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from marl_replay.kernels import Bound, Object, address_of, kernel, signed
+from marl_replay.schema.leaf_table import (
+    DECLINED,
+    FIELD,
+    NO_ROWS,
+    Fields,
+    LeafTable,
+    LeafTableBuilder,
+    Place,
+    put_field,
+)
+from marl_replay.schema.spaces import SpaceSpec
+from marl_replay.schema.trees import Tree, as_plain
+
+
+class _Job(Bound):
+    table: LeafTable
+    fields: Fields  # [1]
+    rows: int
+
+
+class Copier:
+    """Copies a value of one space into arrays of its own, which each copy overwrites.
+
+    Args:
+        rows: the length of a further axis that each leaf begins with.
+        limits: for each leaf, the least and the greatest value of its elements, or None.
+
+    Attributes:
+        arrays: one for each leaf, `[rows, *shape]`. Without `rows`, that axis has the length 1.
+    """
+
+    def __init__(self, spec: SpaceSpec, limits: Sequence[tuple[Any, Any] | None], rows: int | None = None) -> None:
+        self._arguments = (spec, limits, rows)
+        self.arrays = spec.blank((1 if rows is None else rows,))
+        builder = LeafTableBuilder()
+        places = (Place(array, limits=own) for array, own in zip(self.arrays, limits, strict=True))
+        field = builder.field(spec.build(places))
+        self._job = _Job(table=builder.table(), fields=np.array([field], FIELD), rows=NO_ROWS if rows is None else rows)
+
+    def takes(self, value: Tree) -> bool:
+        """Whether the value has been copied. If not, the caller checks it in the general way, and may `fill`."""
+        return _copy.run(self._job, value) or _copy.run(self._job, as_plain(value))
+
+    def fill(self, arrays: Sequence[np.ndarray]) -> None:
+        for own, array in zip(self.arrays, arrays, strict=True):
+            own[...] = array
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Copier, self._arguments, self.arrays
+
+    def __setstate__(self, arrays: list[np.ndarray]) -> None:
+        self.fill(arrays)
+
+
+@kernel
+def _copy(job: _Job, value: Object) -> bool:
+    table = job.table
+    return table.is_usable and put_field(table, job.fields[0], address_of(value), job.rows, signed(-1)) != DECLINED
