@@ -162,12 +162,14 @@ class HindsightBuffer(Adapter):
         observations = {"observation": seen, "achieved_goal": achieved, "desired_goal": goals}
 
         with self.store.rings.adapter_lock:
-            fresh = np.arange(self._filled, min(self._filled + count, self.size))
-            lanes = np.concatenate([fresh, self._random.choice(self._filled, count - len(fresh), replace=False)])
+            fresh = min(count, self.size - self._filled)
+            lanes = self._random.choice(self._filled, count - fresh, replace=False)
+            if fresh:
+                lanes = np.concatenate([np.arange(self._filled, self._filled + fresh), lanes])
             add_episodes(self.store, lanes, observations, actions)
             if self._priority is not None:
                 self._priority[lanes] = priority[0]
-            self._filled += len(fresh)
+            self._filled += fresh
 
     def sample_buffer(self, batch_size: int) -> Any:
         if not self._own:

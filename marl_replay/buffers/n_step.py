@@ -10,7 +10,7 @@ from marl_replay.batch import Device, flatten
 from marl_replay.buffers.common import Adapter, Checker, draw_seed, tensors
 from marl_replay.common import cached_property, whole_number
 from marl_replay.errors import NotEnoughData
-from marl_replay.rings import ROW
+from marl_replay.rings import ROW, read_time_first
 from marl_replay.sampling import AgentSampler, JointSampler, Sampler, parts_of
 from marl_replay.schema import OBSERVED, Agent, Tree, array_space
 from marl_replay.store import Group, Store, field_view, header_view
@@ -88,17 +88,34 @@ class NStepBuffer(Adapter):
         steps = whole_number("num_steps", num_steps, 1)
         own = parts_of(self._sampler)
         own.fetcher.check_size(size, steps)
-        batch = own.drawable.reader.attempt(
-            lambda: own.fetcher.sequences(self._draw_starts(size, steps), None, 0, steps, is_draw=False)
-        )
+        names = ("obs_batch", "action_batch", "reward_batch", "mask_batch")
+        is_one_life = self._own and self._cursor("episodes") == 1
+        by_time = own.drawable.reader.attempt(self._of_one_life if is_one_life else self._of_any_lives, size, steps)
+        return dict(zip(names, tensors(self._device, *by_time), strict=True))
+
+    def _of_one_life(self, size: int, steps: int) -> list[np.ndarray]:
+        reader = parts_of(self._sampler).drawable.reader
+        cursor = reader.cursors[0, 0]
+        oldest = max(int(cursor["tail"]), int(cursor["floor"]))
+        choices = int(cursor["head"]) - steps - oldest
+        if cursor["steps_ever"] < self.replay_initial or choices < 1:
+            raise NotEnoughData("Not enough data!")
+        starts = np.zeros(size, ROW)
+        starts["count"] = counts = oldest + self._random.integers(choices, size=size)
+        obs, action, mask = reader.schema.columns[0]
+        by_time = read_time_first(reader, counts, [(obs, steps + 1), (action, steps), (None, steps), (mask, steps)])
+        reader.check(starts, ahead=steps)
+        return by_time
+
+    def _of_any_lives(self, size: int, steps: int) -> list[np.ndarray]:
+        fetcher = parts_of(self._sampler).fetcher
+        batch = fetcher.sequences(self._draw_starts(size, steps), None, 0, steps, is_draw=False)
         if self._own:
             parts = [batch.trajectory.obs, batch.action, batch.reward, batch.extras["mask"]]
         else:
             alone = [batch.trajectory.vector(), batch.vector("action"), batch.reward, batch.valid & ~batch.terminated]
             parts = [part[None] for part in alone]
-        by_time = [part.swapaxes(0, 2).reshape(part.shape[2], size * len(part), *part.shape[3:]) for part in parts]
-        names = ("obs_batch", "action_batch", "reward_batch", "mask_batch")
-        return dict(zip(names, tensors(self._device, *by_time), strict=True))
+        return [part.swapaxes(0, 2).reshape(part.shape[2], size * len(part), *part.shape[3:]) for part in parts]
 
     def _draw_starts(self, size: int, steps: int) -> np.ndarray:
         """Picks of steps that are followed by `steps - 1` more, or by a termination. All are equally likely."""

@@ -86,23 +86,25 @@ def add_chained(store: Store, actions: Tree, observations: Tree, rewards: Any, e
     write_arrays(store.rings, CHAIN, (None, None, observations, None, None, actions, rewards, ends, _NEVER, extras))
 
 
-def add_episodes(store: Store, lanes: np.ndarray, observations: Tree, actions: Tree) -> None:
+def add_episodes(store: Store, lanes: np.ndarray, observations: Mapping[str, np.ndarray], actions: np.ndarray) -> None:
     """For a store with one agent: an episode without rewards for each of these lanes, which ends by truncation.
 
-    `observations` are `[lanes, T + 1, ...]` and `actions` `[lanes, T, ...]`. Both have been checked.
+    Each of the `observations` is `[lanes, T + 1, ...]`, and `actions` are `[lanes, T, ...]`. All have been checked.
     """
     rings = store.rings
-    schema = rings.schema
-    with rings.beginning(dict) as writer, rings.keeping(lanes):
-        seen = schema.specs["obs"][0].split(observations)
-        writes = np.zeros(seen[0].shape[:2], writer.pending.writes.dtype)
+    with rings.settling(dict), rings.keeping(lanes):
+        writer = rings.writer()
+        writes = np.zeros((len(lanes), actions.shape[1] + 1), writer.pending.writes.dtype)
+        writes["operation"] = ADD
         writes["operation"][:, 0] = BEGIN
-        writes["operation"][:, 1:] = ADD
         writes["lane"] = lanes[:, None]
         writes["given"] = True
         writes["truncated"][:, -1] = True
-        for column, array in zip(schema.columns_of(0, "obs"), seen, strict=True):
-            writes[field_name(column)][:, :, 0] = array
-        for column, array in zip(schema.columns_of(0, "action"), schema.specs["action"][0].split(actions), strict=True):
-            writes[field_name(column)][:, 1:, 0] = array
-        apply_writes(rings, writer, writes.ravel())
+        for column in rings.schema.columns[0]:
+            values = writes[field_name(column)]
+            if column.kind == "obs":
+                values[:, :, 0] = observations[column.leaf.path[0]]
+            else:
+                values[:, 1:, 0] = actions
+        with writer.in_use:
+            apply_writes(rings, writer, writes.ravel())
