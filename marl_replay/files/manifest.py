@@ -23,8 +23,10 @@ MOST_ELEMENTS_WITHOUT_ROWS = 250_000_000
 CHECKPOINT = "checkpoint"
 LIVE = "live"
 SERVICE = "service"
-VERSIONS = {CHECKPOINT: 1, LIVE: 2, SERVICE: 1}
-"""Those that this release writes. It reads all before them too."""
+VERSIONS = {CHECKPOINT: 2, LIVE: 2, SERVICE: 1}
+"""The newest that this release writes. It reads all before them too."""
+UNCOMPRESSED = 1
+"""The version of a checkpoint whose tables are all plain arrays."""
 _HINTS = {
     CHECKPOINT: "a checkpoint: use Store.load",
     LIVE: "a store that lives on disk: use Store.open",
@@ -62,8 +64,16 @@ def check_loadable(schema: Schema, nbytes: int) -> None:
         raise ValueError(f"Spaces of more than {MOST_ELEMENTS_WITHOUT_ROWS:,} numbers can only be saved with rows.")
 
 
-def write_manifest(directory: Path, kind: str, schema: Schema, **more: object) -> None:
-    body = {"format": FORMAT, "version": VERSIONS[kind], "kind": kind, **_description(schema), **more}
+def checkpoint_version(schema: Schema) -> int:
+    """The oldest that keeps this store's tables compressed. But only plain files can vouch for very large spaces."""
+    if not any(table.compressed for table in schema.tables):
+        return UNCOMPRESSED
+    needs_vouching = count_elements(schema_to_json(schema)["spaces"]) > MOST_ELEMENTS_WITHOUT_ROWS
+    return UNCOMPRESSED if needs_vouching else VERSIONS[CHECKPOINT]
+
+
+def write_manifest(directory: Path, kind: str, schema: Schema, version: int | None = None, **more: object) -> None:
+    body = {"format": FORMAT, "version": version or VERSIONS[kind], "kind": kind, **_description(schema), **more}
     with atomic_write(directory / NAME, durable=True) as draft:
         draft.write_bytes(with_checksum(body))
 

@@ -17,7 +17,7 @@ from marl_replay.files.lock import FileLock
 from marl_replay.files.manifest import CHECKPOINT, saved_generation, saved_kind
 from marl_replay.files.paths import as_path, is_vacant
 
-_OUR_FILE = re.compile(r"(\d+)-(cursors|(group|masks|state|episode)\d+(\.[a-z]+\d+)?)\.npy")
+_OUR_FILE = re.compile(r"(\d+)-(cursors|(group|masks|state|episode)\d+(\.[a-z]+\d+)?(\.lz4|\.sizes)?)\.npy")
 _FIRST_SAVE = ".marl-replay-first-save"
 """It marks a folder that was empty, until that has a manifest. What a killed save leaves there may be replaced."""
 

@@ -3,6 +3,7 @@
 from marl_replay.rings.applying import apply_writes
 from marl_replay.rings.backend import Backend
 from marl_replay.rings.bulk import LIFE, PROGRESS, SOURCE, Lives, Piece, write_piece
+from marl_replay.rings.compressed import block_size_limits, bytes_in_block
 from marl_replay.rings.copying import (
     PIECE_NBYTES,
     Snapshot,
@@ -88,6 +89,8 @@ __all__ = [
     "agent_of",
     "apply_writes",
     "as_bytes",
+    "block_size_limits",
+    "bytes_in_block",
     "capture",
     "count_of",
     "encode_index",

@@ -1,7 +1,7 @@
 """Moving a store's filled rows into a new store, of the same capacity or another."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -13,6 +13,9 @@ from marl_replay.schema import Schema, Table
 
 PIECE_NBYTES = 1 << 22
 """Rows move in pieces of about this size."""
+
+ReadRows: TypeAlias = Callable[[np.ndarray], list[bytes] | None]
+"""It fills an array with a table's next rows. If they came from LZ4 blocks that can be kept, it returns those."""
 
 
 class Snapshot(NamedTuple):
@@ -62,7 +65,7 @@ def set_cursors(rings: Rings, saved: np.ndarray, saved_ring_size: int) -> None:
     rings.after_lost_step[:, : cursors.shape[1]] = cursors["tail"]
 
 
-def load_rows(rings: Rings, table: Table, saved: np.ndarray, read_into: Callable[[np.ndarray], None]) -> None:
+def load_rows(rings: Rings, table: Table, saved: np.ndarray, read_into: ReadRows) -> None:
     """Fill a table from a stream of its rings' rows, which lie as the `saved` cursors had them in memory."""
     rows_at_once = max(PIECE_NBYTES // max(table.dtype.itemsize, 1), 1)
     scratch = np.empty(min(rows_at_once, int(saved["head"].max())), table.dtype)
@@ -77,7 +80,8 @@ def load_rows(rings: Rings, table: Table, saved: np.ndarray, read_into: Callable
                 size = min(rows_at_once, (oldest_kept if count < oldest_kept < stop else stop) - count)
                 place = (count - int(new["origin"])) % rings.schema.ring_size
                 is_kept = count >= oldest_kept
-                read_into(target[place : place + size] if is_kept and not table.compressed else scratch[:size])
+                blocks = read_into(target[place : place + size] if is_kept and not table.compressed else scratch[:size])
                 for i in range(size if is_kept and table.compressed else 0):
-                    target[place + i] = rings.storages.put(table, member, lane, count + i, scratch[i])
+                    block = blocks[i] if blocks else None
+                    target[place + i] = rings.storages.put(table, member, lane, count + i, scratch[i], block)
                 count += size

@@ -6,7 +6,7 @@ import time
 import numpy as np
 
 from marl_replay.common import new_lock
-from marl_replay.rings.compressed import LZ4Storage
+from marl_replay.rings.compressed import LZ4Storage, block_of
 from marl_replay.rings.pending import AMEND, PendingWrites
 from marl_replay.rings.storage import ColumnStorage
 from marl_replay.schema import Schema, Table
@@ -63,13 +63,28 @@ class Storages:
                 count = int(heads[lane, table.agents[member]]) - int(arrays.operation[write] == AMEND)
                 keys[write, member] = self.put(table, member, lane, count, values[write, member])
 
-    def put(self, table: Table, member: int, lane: int, count: int, value: np.ndarray) -> int:
-        """Hand over the value of a row, and return its key."""
+    def put(
+        self, table: Table, member: int, lane: int, count: int, value: np.ndarray, block: bytes | None = None
+    ) -> int:
+        """Hand over the value of a row, and return its key. Its LZ4 `block`, if at hand, is not made again."""
         # A ring has one key more than rows, so that a value can be put before its row is committed.
         keys_per_ring = self._schema.ring_size + 1
         key = _NO_VALUE + 1 + (member * self._schema.lanes + lane) * keys_per_ring + count % keys_per_ring
-        self.by_table[table.name].put(key, value)
+        storage = self.by_table[table.name]
+        if block is not None and type(storage) is LZ4Storage:
+            storage.put_block(key, block)
+        else:
+            storage.put(key, value)
         return key
+
+    def blocks_of_keys(self, table: Table, keys: np.ndarray) -> list[bytes]:
+        """What these keys, `[n]`, stand for, as LZ4 blocks."""
+        storage = self.by_table[table.name]
+        if type(storage) is not LZ4Storage:
+            return [block_of(value) for value in self.values_of_keys(table, keys)]
+        self._give_way()
+        with self.lock:
+            return storage.take_blocks(keys)
 
     def values_of_keys(self, table: Table, keys: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
         """What these keys stand for: `[*keys.shape, *shape]`."""
@@ -77,8 +92,11 @@ class Storages:
         values = out.reshape(keys.size, *table.dtype.shape)
         size = max(_TAKEN_AT_ONCE_NBYTES // table.dtype.itemsize, 1)
         for start in range(0, keys.size, size):
-            if self.has_waiting_writer:
-                time.sleep(_PAUSE_SECONDS)
+            self._give_way()
             with self.lock:
                 self.by_table[table.name].take(keys.reshape(-1)[start : start + size], values[start : start + size])
         return out
+
+    def _give_way(self) -> None:
+        if self.has_waiting_writer:
+            time.sleep(_PAUSE_SECONDS)

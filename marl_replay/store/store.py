@@ -437,6 +437,7 @@ class Store(Views):
         """Write a checkpoint directory, atomically: whatever happens, an earlier one at `path` stays whole.
 
         Writers go on meanwhile. It holds the store as of one moment, less the oldest rows that they overwrite first.
+        Observations that `compress` or a `storage` keeps are saved in LZ4.
 
         Raises:
             FileExistsError: `path` holds something that is not a checkpoint.
@@ -457,8 +458,9 @@ class Store(Views):
 
         Args:
             capacity: grow the store, or shrink it to its newest rows.
-            mmap: map the files instead of reading them. Such a store is read-only.
-            storage: as for `Store`. A checkpoint holds plain values, so it loads into any kind of column.
+            mmap: map the files instead of reading them. Such a store is read-only. Compressed observations are
+                unpacked into a temporary file first.
+            storage: as for `Store`. Any checkpoint loads into any kind of column.
             shared: as for `Store`.
 
         Raises:

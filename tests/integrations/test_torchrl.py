@@ -509,6 +509,18 @@ def test_a_saved_buffer_goes_on_with_the_same_draws(way, tmp_path):
     assert (len(loaded), len(buffer)) == (75, 72)
 
 
+def test_a_compressed_buffers_state_stays_compressed():
+    build, _ = CASES["zombies"]
+    buffer = collect(ours(compress=True, seed=0), build)
+    loaded = ReplayBuffer(build(), 900, compress=True)
+
+    state = buffer.state_dict()
+    loaded.load_state_dict(state)
+
+    assert any(name.endswith(".lz4.npy") for name in state)
+    assert (loaded.sample(32) == buffer.sample(32)).all()
+
+
 def test_another_environments_state_is_refused():
     state = collect(ours(), lambda: zoo(Counting(agents=2))).state_dict()
     buffer = collect(ours(), lambda: zoo(Counting(agents=3)))

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import marl_replay as mr
+from marl_replay.files import manifest
 from tests.compare import compare_samplers
 from tests.play import RandomPlay
 from tests.reference import tree
@@ -56,7 +57,9 @@ def test_a_turn_based_and_a_compressed_checkpoint(trait, mmap):
 
 
 @pytest.mark.parametrize("trait", ["turn_based", "compress"])
-def test_a_checkpoint_is_still_written_as_it_was(trait, tmp_path):
+def test_a_checkpoint_is_still_written_as_it_was(trait, tmp_path, monkeypatch):
+    if trait == "compress":  # A compressed store is saved like this if its spaces are very large.
+        monkeypatch.setattr(manifest, "MOST_ELEMENTS_WITHOUT_ROWS", 0)
     played(**{trait: True}).store.save(tmp_path)
 
     wanted = {file.name: file.read_bytes() for file in (FORMAT_1 / trait).iterdir()}

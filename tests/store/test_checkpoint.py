@@ -86,8 +86,9 @@ def test_a_mapped_checkpoint_is_read_only(tmp_path):
 
 
 @pytest.mark.parametrize("damage", ["remove", "truncate", "extend", 0, 0.1, 0.5, 0.999])
-def test_damage_to_any_file_is_refused_by_name(tmp_path, damage):
-    rich(0).run(40).store.save(tmp_path)
+@pytest.mark.parametrize("compress", [False, True])
+def test_damage_to_any_file_is_refused_by_name(tmp_path, damage, compress):
+    rich(0, compress=compress).run(40).store.save(tmp_path)
 
     for file in sorted(tmp_path.iterdir()):
         whole = file.read_bytes()
@@ -107,7 +108,7 @@ def test_damage_to_any_file_is_refused_by_name(tmp_path, damage):
 @pytest.mark.parametrize(
     ("edit", "problem"),
     [
-        (lambda body: body.update(version=2), "version 2, newer"),
+        (lambda body: body.update(version=3), "version 3, newer"),
         (lambda body: body.update(generation="../1"), "does not list"),
         (lambda body: body["schema"].update(lanes=10**12), "truncated"),
         (lambda body: body["schema"].update(rows_per_lane=2), "impossible"),
