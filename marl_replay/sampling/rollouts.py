@@ -60,7 +60,7 @@ class UnreadSteps:
         time = _list_steps.run_for(cells.size)(drawable.arrays, starts, cells)
         if not time:
             raise NotEnoughData(f"The store has no new step of {self._names(slice(None))} for a rollout.")
-        return np.ascontiguousarray(cells[:, :time]), np.maximum(starts, by_ring["high"])
+        return cells.take(np.arange(time), axis=1), np.maximum(starts, by_ring["high"])
 
     def _names(self, teams: Any) -> str:
         agents = self._drawable.reader.schema.agents
