@@ -170,7 +170,7 @@ def check(name: str, contender, play: Play, joint: bool, size: int) -> None:
         raise AssertionError(f"{name} returned wrong data: {right}")
 
 
-def race_after_collecting(contenders: dict, rounds: int = 15) -> dict[str, float]:
+def race_after_collecting(contenders: dict, rounds: int = 31) -> dict[str, float]:
     """As `race`, but each call has a new rollout."""
     times = {name: [] for name in contenders}
     gc.collect()
