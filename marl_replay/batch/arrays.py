@@ -108,6 +108,10 @@ def as_float32(array: Array) -> Array:
     return array.float() if is_tensor(array) else array.astype(np.float32, copy=False)
 
 
+def as_bool(array: Array) -> Array:
+    return array.bool() if is_tensor(array) else array.astype(bool, copy=False)
+
+
 def as_int64(array: Array) -> Array:
     return array.long() if is_tensor(array) else array.astype(np.int64, copy=False)
 

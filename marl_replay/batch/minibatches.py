@@ -1,13 +1,15 @@
 """A batch in shuffled parts."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from marl_replay.batch import arrays, joining, parts
+from marl_replay.batch import arrays, joining
 from marl_replay.batch.fields import NO_STEP
+from marl_replay.batch.splitting import splitter
 from marl_replay.batch.values import Axes, ByAgent, FieldValues
 from marl_replay.common import whole_number
 from marl_replay.schema import Tree, map_tree, to_numpy
@@ -50,10 +52,12 @@ def minibatches(
 def _shuffled(
     whole: FieldValues, draws: np.ndarray, size: int, epochs: int, random: np.random.Generator
 ) -> Iterator[FieldValues]:
+    splitter_for = functools.cache(functools.partial(splitter, whole))
     for _ in range(epochs):
-        order = random.permutation(draws)
+        order = random.permutation(draws).astype(np.int64, copy=False)
         for start in range(0, len(order), size):
-            yield parts.take(whole, order[start : start + size])
+            positions = order[start : start + size]
+            yield splitter_for(len(positions))(positions)
 
 
 def _valid_on_host(values: FieldValues) -> np.ndarray:

@@ -1,6 +1,6 @@
 """Parts of a batch: some of its draws, one of its agents, or several of them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -36,11 +36,17 @@ def _positions(draws: Any, size: int) -> np.ndarray:
 
 
 def _take(values: FieldValues, positions: np.ndarray) -> FieldValues:
-    def of_field(name: str, value: Tree) -> Tree:
-        return values.map_along_draws(name, value, lambda leaf, axes: arrays.take(leaf, positions, int(axes.agent)))
+    return with_other_draws(values, len(positions), lambda leaf, axis: arrays.take(leaf, positions, axis))
 
-    shape = (len(positions), *values.shape[1:])
-    return values.mapped(of_field, lambda trajectory: _take(trajectory, positions), shape=shape)
+
+def with_other_draws(values: FieldValues, size: int, change: Callable[[Any, int], Any]) -> FieldValues:
+    """New values of `size` draws, with `change(leaf, axis)` of each array, where `axis` is that of its draws."""
+
+    def of_field(name: str, value: Tree) -> Tree:
+        return values.map_along_draws(name, value, lambda leaf, axes: change(leaf, int(axes.agent)))
+
+    shape = (size, *values.shape[1:])
+    return values.mapped(of_field, lambda trajectory: with_other_draws(trajectory, size, change), shape=shape)
 
 
 def of_agent(values: FieldValues, agent: Agent) -> FieldValues:

@@ -119,7 +119,7 @@ class _Steps:
         return array
 
     def _flags(self, name: str) -> Array:
-        return self._field(name) != 0
+        return arrays.as_bool(self._field(name))
 
     def _shaped(self, name: str, given: Any) -> Array:
         """As float32, after checking that it has the values' shape."""
