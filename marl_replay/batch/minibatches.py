@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from marl_replay.batch import arrays, joining
 from marl_replay.batch.fields import NO_STEP
+from marl_replay.batch.shuffling import permutations
 from marl_replay.batch.splitting import splitter
 from marl_replay.batch.values import Axes, ByAgent, FieldValues
 from marl_replay.common import whole_number
@@ -53,8 +55,7 @@ def _shuffled(
     whole: FieldValues, draws: np.ndarray, size: int, epochs: int, random: np.random.Generator
 ) -> Iterator[FieldValues]:
     splitter_for = functools.cache(functools.partial(splitter, whole))
-    for _ in range(epochs):
-        order = random.permutation(draws).astype(np.int64, copy=False)
+    for order in itertools.islice(permutations(draws, random), epochs):
         for start in range(0, len(order), size):
             positions = order[start : start + size]
             yield splitter_for(len(positions))(positions)

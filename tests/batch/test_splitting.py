@@ -1,4 +1,4 @@
-"""Minibatches against the slow way: `take` for each part."""
+"""Minibatches against the slow way: NumPy's permutation, and `take` for each part."""
 
 import collections
 import itertools
@@ -9,6 +9,7 @@ import torch
 
 import marl_replay as mr
 from marl_replay.batch import minibatches, parts, values_of
+from marl_replay.batch.shuffling import permutations
 from marl_replay.schema import leaves_of
 from tests.play import RandomPlay, one_life
 
@@ -38,7 +39,17 @@ def assert_as_the_slow_way(batch, monkeypatch, size, **options):
     found = run()
     with monkeypatch.context() as slow:
         slow.setattr(minibatches, "splitter", lambda whole, _: lambda draws: parts.take(whole, draws))
+        slow.setattr(minibatches, "permutations", lambda draws, random: map(random.permutation, [draws] * 2))
         assert found == run() != []
+
+
+@pytest.mark.parametrize("length", [0, 1, 2, 3, 4, 5, 8, 9, 100, 4096, 4097, 70_000])
+def test_the_orders_are_numpys(length):
+    values = 3 * np.arange(length)
+    for seed in range(20 if length < 5000 else 2):
+        random = np.random.default_rng(seed)
+        for order in itertools.islice(permutations(values, np.random.default_rng(seed)), 5):
+            assert np.array_equal(order, random.permutation(values))
 
 
 @pytest.mark.parametrize("device", [None, "cpu"])
