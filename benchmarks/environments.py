@@ -94,3 +94,38 @@ class Copies(gymnasium.vector.VectorEnv):
     def step(self, actions):
         self._time += 1
         return self._results[self._time % EPISODE]
+
+
+class Teams(gymnasium.vector.VectorEnv):
+    """`Copies` in SuperSuit's way: an entry for each agent of each copy, and a list of infos."""
+
+    def __init__(self, copies: int, has_masks: bool):
+        self.num_envs = copies * AGENTS
+        self.observation_space = SEEN
+        self.action_space = CHOICES
+        self._one_agent = Copies(copies, has_masks)
+        self._one_agent.reset()
+        self._results = [self._result(*self._one_agent.step(None)) for _ in range(EPISODE)]
+
+    def _infos(self, infos):
+        masks = infos.get("action_mask")
+        finals = infos.get("final_obs")
+        listed = [{} for _ in range(self.num_envs)]
+        for entry, info in enumerate(listed):
+            if masks is not None:
+                info["action_mask"] = masks[entry // AGENTS].copy()
+            if finals is not None and finals[entry // AGENTS] is not None:
+                info["terminal_observation"] = finals[entry // AGENTS].copy()
+        return listed
+
+    def _result(self, *result):
+        return *(array.repeat(AGENTS, 0) for array in result[:-1]), self._infos(result[-1])
+
+    def reset(self, seed=None, options=None):
+        self._time = -1
+        observations, infos = self._one_agent.reset()
+        return observations.repeat(AGENTS, 0), self._infos(infos)
+
+    def step(self, actions):
+        self._time += 1
+        return self._results[self._time % EPISODE]

@@ -34,6 +34,7 @@ from marl_replay.kernels.object_layout import offsets_are_right
 from marl_replay.kernels.objects import (
     Known,
     dict_item,
+    element_of,
     is_dict,
     known_objects,
     list_item,
@@ -73,6 +74,7 @@ __all__ = [
     "address_of",
     "copy",
     "dict_item",
+    "element_of",
     "fence",
     "helper",
     "is_dict",

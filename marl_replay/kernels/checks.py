@@ -79,7 +79,8 @@ def _object_extents(value: Any, seen: set[int]) -> Iterator[_Owner]:
         shape = int(read_record(id(value), ARRAY)["shape"])
         yield shape, shape + 8 * value.ndim, False
         yield *_extent(value)[:2], False
-        yield from _object_extents(value.dtype, seen)
+        for part in (value.dtype, *(value.flat if value.dtype == object else ())):
+            yield from _object_extents(part, seen)
     elif isinstance(value, dict | list | tuple):
         for part in value.values() if isinstance(value, dict) else value:
             yield from _object_extents(part, seen)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from marl_replay.kernels.access import address_of, record_reader, store_i64
+from marl_replay.kernels.access import address_of, load_i64, record_reader, store_i64
 from marl_replay.kernels.compiling import helper
 from marl_replay.kernels.numbers import number_code
 from marl_replay.kernels.object_layout import ARRAY, C_CONTIGUOUS, DTYPE, OBJECT, SCALAR_OFFSET, SWAPPED
@@ -40,6 +40,7 @@ class Known(Bound):
     tuple_type: int
     int_type: int
     bool_type: int
+    object_type: int
     none: int
     false: int
     number_types: Integers
@@ -57,6 +58,7 @@ def known_objects() -> Known:
         tuple_type=id(tuple),
         int_type=id(int),
         bool_type=id(bool),
+        object_type=id(np.object_),
         none=id(None),
         false=id(False),
         number_types=np.array([id(kind) for kind in _NUMBER_TYPES], np.int64),
@@ -104,3 +106,15 @@ def numbers_of(known: Known, value: int) -> tuple[int, int, int, int]:
             code = known.number_codes[number]
             break
     return code, data, ndim, shape
+
+
+@helper
+def element_of(known: Known, value: int, position: int) -> int:
+    """Of a C-contiguous array of objects with one axis. For anything else, or beyond its end, it is 0."""
+    if object_at(value).type != known.array_type:
+        return 0
+    array = _array_at(value)
+    is_plain = _dtype_at(array.dtype).scalar_type == known.object_type and array.flags & C_CONTIGUOUS
+    if not is_plain or array.ndim != 1 or position >= load_i64(array.shape):
+        return 0
+    return load_i64(array.data + 8 * position)

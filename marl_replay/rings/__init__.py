@@ -13,7 +13,15 @@ from marl_replay.rings.copying import (
     restore,
     set_cursors,
 )
-from marl_replay.rings.fast_path import ArrayFinder, stage_arrays, stage_dicts
+from marl_replay.rings.fast_path import (
+    ArrayFinder,
+    VectorPath,
+    stage_arrays,
+    stage_dicts,
+    stage_restarts,
+    stage_vector_step,
+    vector_path,
+)
 from marl_replay.rings.index import agent_of, count_of, encode_index, lane_of
 from marl_replay.rings.owners import lanes_shape, split_lanes
 from marl_replay.rings.pages import sparse_zeros, use_huge_pages, zeros
@@ -87,6 +95,7 @@ __all__ = [
     "Snapshot",
     "ThreadWriter",
     "Transitions",
+    "VectorPath",
     "agent_of",
     "apply_writes",
     "as_bytes",
@@ -117,8 +126,11 @@ __all__ = [
     "split_lanes",
     "stage_arrays",
     "stage_dicts",
+    "stage_restarts",
+    "stage_vector_step",
     "staged_writes",
     "use_huge_pages",
+    "vector_path",
     "write_piece",
     "write_transitions",
     "zeros",

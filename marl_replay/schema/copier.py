@@ -63,4 +63,6 @@ class Copier:
 @kernel
 def _copy(job: _Job, value: Object) -> bool:
     table = job.table
-    return table.is_usable and put_field(table, job.fields[0], address_of(value), job.rows, signed(-1)) != DECLINED
+    if not table.is_usable:
+        return False
+    return put_field(table, job.fields[0], address_of(value), signed(0), job.rows, signed(NO_ROWS)) != DECLINED

@@ -52,7 +52,7 @@ from marl_replay.schema.trees import Tree
 
 DECLINED = -1
 NO_ROWS = -1
-"""As a number of rows: the value has no axis for them, and goes into the first."""
+"""As a number of rows: the value has no axis for them, and goes into one."""
 
 # The kinds of node.
 _LEAF = 0
@@ -72,6 +72,7 @@ _NODE = np.dtype(
         ("code", np.int64),
         ("target", np.int64),  # The address of the first row.
         ("stride", np.int64),
+        ("entries", np.int64),  # A value has so many along its first axis for each row.
         ("copies", np.int64),  # A row has so many, side by side.
         ("shape", np.int64),  # The address of a row's.
         ("ndim", np.int64),
@@ -103,6 +104,7 @@ class Place:
         rows: `[rows, *shape]`, in which each row is contiguous.
         agent_axis: a row's first axis is the agents'.
         for_all: a row's first axis is the agents', but the value has none. Each of them gets it.
+        is_flat: a row's first axis is the agents', but the value has that and the rows as one axis.
         is_choice: any number but 0 stands for true.
         limits: the least and the greatest value, each a number or an array that broadcasts to a row.
     """
@@ -110,6 +112,7 @@ class Place:
     rows: np.ndarray
     agent_axis: bool = False
     for_all: bool = False
+    is_flat: bool = False
     is_choice: bool = False
     limits: tuple[Any, Any] | None = None
 
@@ -157,20 +160,23 @@ class LeafTableBuilder:
     def _leaf(self, place: Place) -> Sequence[int]:
         """A node's words from `size` on."""
         rows = place.rows
-        shape = rows.shape[1 + place.for_all :]
+        shape = rows.shape[1 + (place.for_all or place.is_flat) :]
+        entries = rows.shape[1] if place.is_flat else 1
         is_one_number = math.prod(shape[place.agent_axis :]) == 1
         limits = 0
         if place.limits is not None:
-            pairs = np.stack([np.broadcast_to(limit, shape) for limit in place.limits], -1).astype(np.float64)
+            pairs = np.empty((entries, *shape, 2))
+            pairs[..., 0], pairs[..., 1] = place.limits
             self._owners.append(pairs)
             limits = pairs.ctypes.data
         self._owners.append(rows)
         words = {
-            "size": math.prod(shape),
+            "size": entries * math.prod(shape),
             "found": 0,
             "code": number_code(rows.dtype) | _FOREIGN * (not rows.dtype.isnative or rows.dtype.itemsize > 8),
             "target": rows.ctypes.data,
             "stride": rows.strides[0],
+            "entries": entries,
             "copies": rows.shape[1] if place.for_all else 1,
             "shape": self._shapes.setdefault(shape, np.array(shape, np.int64)).ctypes.data,
             "ndim": len(shape),
@@ -251,19 +257,20 @@ def _put_row(node: Record, target: int, source: int, code: int) -> bool:
 
 
 @part_of_kernel
-def _put_leaf(table: LeafTable, node: Record, value: int, rows: int, all_rows: int) -> bool:
+def _put_leaf(table: LeafTable, node: Record, value: int, first_row: int, rows: int, all_rows: int) -> bool:
     code, data, ndim, shape = numbers_of(table.known, value)
     given_rows = rows
     if rows != NO_ROWS:
-        given_rows = load_i64(shape) if ndim else NO_ROWS
-        ndim -= 1
+        length = load_i64(shape) if ndim else NO_ROWS
+        given_rows = rows if length == rows * node.entries else all_rows
+        ndim = ndim - 1 if given_rows == rows or length == all_rows else -1
         shape += 8
-    if not code or ndim < 0 or (given_rows != rows and given_rows != all_rows) or not _has_shape(node, ndim, shape):
+    if not code or ndim < 0 or not _has_shape(node, ndim, shape):
         return False
     given_nbytes = node.size * size_of_number(code)
     nbytes = node.size * size_of_number(node.code)
     for row in range(abs(rows)):
-        target = node.target + row * node.stride
+        target = node.target + (first_row + row) * node.stride
         source = data + (row if given_rows == rows else table.chosen[row]) * given_nbytes
         if not _put_row(node, target, source, code):
             return False
@@ -273,8 +280,8 @@ def _put_leaf(table: LeafTable, node: Record, value: int, rows: int, all_rows: i
 
 
 @large_helper
-def put_field(table: LeafTable, field: Record, value: int, rows: int, all_rows: int) -> int:
-    """Copy a value into the first `rows` rows of its places. Returns the number of its form, or `DECLINED`.
+def put_field(table: LeafTable, field: Record, value: int, first_row: int, rows: int, all_rows: int) -> int:
+    """Copy a value into so many rows of its places. Returns the number of its form, or `DECLINED`.
 
     An array may have `all_rows` rows instead, of which the table's `chosen` are read.
     """
@@ -298,7 +305,7 @@ def put_field(table: LeafTable, field: Record, value: int, rows: int, all_rows: 
         if not found:
             fits = False
         elif node.kind == _LEAF:
-            fits = _put_leaf(table, node, found, rows, all_rows)
+            fits = _put_leaf(table, node, found, first_row, rows, all_rows)
         else:
             kind = object_at(found).type
             is_sequence = kind == known.list_type or (kind == known.tuple_type and node.kind == _TUPLE)

@@ -14,6 +14,7 @@ from marl_replay.store.special_writes import (
 )
 from marl_replay.store.store import PathLike, Store
 from marl_replay.store.transitions import Input, TransitionWriter
+from marl_replay.store.vector_steps import VectorSteps
 from marl_replay.store.views import Group, field_view, header_view
 
 __all__ = [
@@ -25,6 +26,7 @@ __all__ = [
     "Step",
     "Store",
     "TransitionWriter",
+    "VectorSteps",
     "add_chained",
     "add_episodes",
     "add_if_steady",

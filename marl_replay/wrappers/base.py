@@ -11,6 +11,7 @@ from gymnasium import spaces
 from marl_replay.common import names_in_words
 from marl_replay.schema import (
     Agent,
+    Copier,
     SpaceSpec,
     Tree,
     as_flag,
@@ -53,6 +54,7 @@ class Recorder:
         schema = store.rings.schema
         self._numbers = {agent: schema.numbers[agent] for agent in agents}
         self._action_specs = {agent: schema.specs["action"][number] for agent, number in self._numbers.items()}
+        self._copiers: dict[SpaceSpec, Copier] = {}
         self._choices = {
             agent: (int(space.start), int(space.start) + int(space.n)) if isinstance(space, spaces.Discrete) else (0, 0)
             for agent, space in store.action_spaces.items()
@@ -94,6 +96,11 @@ class Recorder:
         if action is None:
             raise refusal(f"action of {agent!r} is missing, though the agent is alive")
         spec = self._action_specs[agent]
+        copier = self._copiers.get(spec)
+        if copier is None:
+            copier = self._copiers[spec] = Copier(spec, [leaf.limits() for leaf in spec.leaves])
+        if copier.takes(action):
+            return spec.build([array[0, ...].copy() for array in copier.arrays])
         arrays = [array.copy() for array in convert(spec, action, "action", (agent,))]
         check_action(spec, arrays, agent)
         return spec.build(arrays)
@@ -118,6 +125,8 @@ class Recorder:
 
     def _flagged(self, label: str, flags: Any, among: Iterable[Agent] | None = None) -> set[Agent]:
         """The recorded agents that a dict of flags names. `label` is "termination" or "truncation"."""
+        if type(flags) is dict and all(flag is False for flag in flags.values()):
+            return set()
         flags = flags_by_agent(f"{label}s", flags, self._numbers)
         return {
             agent for agent in (self._numbers if among is None else among) if as_flag(flags.get(agent), label, agent)

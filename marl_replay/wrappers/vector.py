@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorWrapper
 
-from marl_replay.common import names_in_words
+from marl_replay.common import cached_property, names_in_words
 from marl_replay.schema import (
     MASK,
     Agent,
+    Copier,
     MaskSpec,
     SpaceSpec,
     Tree,
@@ -21,7 +22,7 @@ from marl_replay.schema import (
     refusal,
     to_numpy,
 )
-from marl_replay.store import Store
+from marl_replay.store import Store, VectorSteps
 from marl_replay.wrappers import vector_api
 from marl_replay.wrappers.base import Recorder
 
@@ -29,6 +30,9 @@ from marl_replay.wrappers.base import Recorder
 class _VectorRecorder(Recorder, VectorWrapper):
     _final_key: str | None = None
     """Where the infos keep the final observation, if a copy resets in the step that ends it."""
+    _has_final_info = False
+    _is_watched = False
+    """Whether `_watch` has to see each step."""
 
     def __init__(self, env: Any, store: Store, lane: int, agents: list[Agent]) -> None:
         super().__init__(env, store, lane, agents)
@@ -36,6 +40,13 @@ class _VectorRecorder(Recorder, VectorWrapper):
         self._lanes = range(lane, lane + env.num_envs // len(agents))
         self._obs_spec: SpaceSpec = store.rings.schema.specs["obs"][0]
         self._action_spec: SpaceSpec = self._action_specs[agents[0]]
+        self._actions = Copier(self._action_spec, [leaf.limits() for leaf in self._action_spec.leaves], env.num_envs)
+        self._moves = self._action_spec.build(self._actions.arrays)
+        """The copy of the last actions."""
+
+    @cached_property
+    def _steps(self) -> VectorSteps:
+        return VectorSteps(self.store, self._lanes, self._final_key, self._has_final_info)
 
     def set_extras(self, extras: Mapping[Any, Any]) -> None:
         """Give the next step's extras, `{name: array}`, in the order of the actions."""
@@ -76,11 +87,9 @@ class _VectorRecorder(Recorder, VectorWrapper):
         arrays = spec.blank(wanted.shape)
         missing = self._info(infos, key, spec, wanted & ~reset, arrays)
         if (wanted & reset).any():
-            missing |= self._info(self._final_infos(infos), key, spec, wanted & reset, arrays)
+            final_infos = vector_api.final_infos(infos) if self._has_final_info else {}
+            missing |= self._info(final_infos, key, spec, wanted & reset, arrays)
         return spec.build(arrays), missing
-
-    def _final_infos(self, infos: Any) -> Any:
-        return {}
 
     def _masks(self, infos: Any, lanes: np.ndarray, reset: np.ndarray) -> Tree:
         rings = self.store.rings
@@ -107,32 +116,35 @@ class _VectorRecorder(Recorder, VectorWrapper):
         self._begin(self._observations(observations), infos, lanes)
         return result
 
-    def _copy_actions(self, actions: Tree, lanes: np.ndarray) -> Tree:
+    def _open_lanes(self) -> np.ndarray:
+        return self.store.rings.cursors["alive"][self._lanes.start : self._lanes.stop].any(1)
+
+    def _prepare(self, actions: Tree) -> None:
+        """Check and copy the actions. Those of a copy that is about to be reset may be outside their space."""
+        if self._blocked:
+            self._check_ready()
+        if self._actions.takes(actions):
+            return
         spec = self._action_spec
         arrays = convert(spec, actions, "action", self._who, (self.env.num_envs,))
-        arrays = [self._by_lane(array.copy(), lanes) for array in arrays]
-        try:
-            check_action(spec, arrays, None)
-        except ValueError:  # Find whose it is.
-            for position, agent in enumerate(self._who):
-                check_action(spec, [array[:, position] for array in arrays], agent)
-        return spec.build(arrays)
-
-    def _prepare(self, actions: Tree) -> tuple[np.ndarray, Tree]:
-        """The lanes that are about to take a step, and their checked actions."""
-        self._check_ready()
-        lanes = self.store.rings.cursors["alive"][self._lanes.start : self._lanes.stop].any(1)
-        return lanes, self._copy_actions(actions, lanes)
+        by_lane = self._by_lane(tuple(arrays), self._open_lanes())
+        for position, agent in enumerate(self._who):
+            check_action(spec, [array[:, position] for array in by_lane], agent)
+        self._actions.fill(arrays)
 
     def step(self, actions: Tree) -> Any:
-        return self._attempt(self._record, *self._prepare(actions), lambda: self.env.step(actions))
+        self._prepare(actions)
+        return self._attempt(self._record, self.env.step, actions)
 
-    def _record(self, lanes: np.ndarray, moves: Tree, step: Any) -> Any:
-        result = step()
-        self._add(lanes, moves, *result)
+    def _record(self, step: Any, *actions: Tree) -> Any:
+        result = step(*actions)
+        if self._is_watched or not self._steps.add(self._moves, result, self._extras):
+            self._add(*result)
         return result
 
-    def _add(self, lanes: np.ndarray, moves: Tree, observations: Tree, *outcome: Any) -> None:
+    def _add(self, observations: Tree, *outcome: Any) -> None:
+        """What the fast path has declined."""
+        lanes = self._open_lanes()
         *scalars, infos = outcome
         rewards, terminations, truncations = map(to_numpy, scalars)
         if len(self._who) == 1:
@@ -159,7 +171,7 @@ class _VectorRecorder(Recorder, VectorWrapper):
                             f"extra {name!r} of {names_in_words(self._who)} is in neither set_extras nor the infos"
                         )
             self.store.add_batch(
-                moves,
+                self._by_lane(self._moves, lanes),
                 *self._by_lane((self._obs_spec.build(final), rewards, terminations != 0, truncations != 0), lanes),
                 action_masks=self._masks(infos, lanes, reset),
                 extras=self._by_lane(extras, lanes),
@@ -173,12 +185,11 @@ class _VectorRecorder(Recorder, VectorWrapper):
 
 
 class GymnasiumVectorRecorder(_VectorRecorder):
+    _has_final_info = True
+
     def __init__(self, env: Any, *args: Any) -> None:
         super().__init__(env, *args)
         self._final_key = "final_obs" if vector_api.autoreset_mode(env) is AutoresetMode.SAME_STEP else None
-
-    def _final_infos(self, infos: Any) -> Any:
-        return vector_api.final_infos(infos)
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
         return self._attempt(self._reset, seed, options, vector_api.reset_mask(self.env, options))
@@ -189,7 +200,7 @@ class SuperSuitVectorRecorder(_VectorRecorder):
 
     def __init__(self, env: Any, *args: Any) -> None:
         super().__init__(env, *args)
-        self._hidden = any(hasattr(layer, "pipes") for layer in layers(env))
+        self._is_watched = any(hasattr(layer, "pipes") for layer in layers(env))
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "env":
@@ -199,25 +210,26 @@ class SuperSuitVectorRecorder(_VectorRecorder):
     def reset(self, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
         return self._attempt(self._reset, seed, options, np.ones(len(self._lanes), bool))
 
-    def _prepare(self, actions: Tree) -> tuple[np.ndarray, Tree]:
-        if missing := self._extra_specs.keys() - self._extras.keys():
+    def _prepare(self, actions: Tree) -> None:
+        if self._extra_specs and (missing := self._extra_specs.keys() - self._extras.keys()):
             raise refusal(
                 f"extra {names_in_words(missing)} of {names_in_words(self._who)} must be given with set_extras: "
                 "SuperSuit overwrites an episode's last infos"
             )
-        return super()._prepare(actions)
+        super()._prepare(actions)
 
     def step_async(self, actions: Tree) -> None:
-        self._started = self._prepare(actions)
+        self._prepare(actions)
+        self._is_under_way = True
         self._blocked = "Call step_wait, or reset: the last step_async has not been finished."
         self.env.step_async(actions)
 
     def step_wait(self) -> Any:
-        lanes, moves = vars(self).pop("_started")
-        return self._attempt(self._record, lanes, moves, self.env.step_wait)
+        del self._is_under_way  # Without a step_async before, this raises.
+        return self._attempt(self._record, self.env.step_wait)
 
     def _watch(self, final: list[np.ndarray], rewards: np.ndarray, terminations: Any, truncations: Any) -> None:
-        if not self._hidden or not self._obs_spec.is_leaf or final[0][0].size < 2:
+        if not self._is_watched or not self._obs_spec.is_leaf or final[0][0].size < 2:
             return
         blank = ~final[0].reshape(len(rewards), -1).any(1) & (rewards == 0)
         advice = "Record beneath that wrapper, each copy into a lane: mr.record(env, store=store, lane=i)"

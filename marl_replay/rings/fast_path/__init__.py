@@ -6,5 +6,18 @@ What they decline goes to the general checks of `store/`, which also word the re
 from marl_replay.rings.fast_path.batches import BatchPath, batch_path, stage_arrays
 from marl_replay.rings.fast_path.dicts import DictPath, dict_path, stage_dicts
 from marl_replay.rings.fast_path.finder import ArrayFinder
+from marl_replay.rings.fast_path.vectors import VectorPath, stage_restarts, stage_vector_step, vector_path
 
-__all__ = ["ArrayFinder", "BatchPath", "DictPath", "batch_path", "dict_path", "stage_arrays", "stage_dicts"]
+__all__ = [
+    "ArrayFinder",
+    "BatchPath",
+    "DictPath",
+    "VectorPath",
+    "batch_path",
+    "dict_path",
+    "stage_arrays",
+    "stage_dicts",
+    "stage_restarts",
+    "stage_vector_step",
+    "vector_path",
+]

@@ -20,10 +20,11 @@ from marl_replay.kernels import (
     memset,
     number_code,
     numbers_of,
+    signed,
     size_of,
     size_of_number,
 )
-from marl_replay.rings.fast_path.forms import form_of, forms_of_agent, forms_of_state, missing_masks_are_zeros
+from marl_replay.rings.fast_path.forms import form_of_group, forms_of_agent, forms_of_state, missing_masks_are_zeros
 from marl_replay.rings.pending import CHAIN, PendingArrays, PendingWrites
 from marl_replay.rings.rows import Cursors
 from marl_replay.schema import (
@@ -107,27 +108,13 @@ def _forms_of_field(pending: PendingWrites, kind: str) -> list[Tree]:
     if not all(specs):
         return []
     forms = []
-    by_group = [_form_of_group(pending, kind, group) for group in schema.groups]
+    by_group = [form_of_group(pending, kind, group, agent_axis=True) for group in schema.groups]
     if all(form is not None for form in by_group):
         forms.append(by_group if len(by_group) > 1 else by_group[0])
     space = specs[0].space
     if not (isinstance(space, spaces.Dict) and space.keys() & schema.numbers.keys()):  # That would take judgement.
         forms.append({agent: forms_of_agent(pending, kind, number)[0] for agent, number in schema.numbers.items()})
     return forms
-
-
-def _form_of_group(pending: PendingWrites, kind: str, group: tuple[int, ...]) -> Tree:
-    """None, unless the group's values are alike and lie side by side. Masks need not be."""
-    specs = pending.schema.specs[kind]
-    if kind == "mask" and len({specs[agent].meaning for agent in group}) > 1:
-        return None
-    views = []
-    for column in pending.schema.columns_of(group[0], kind):
-        first = column.table.member(group[0])
-        if column.table.agents[first : first + len(group)] != group:
-            return None
-        views.append(pending.values(column)[:, first : first + len(group)])
-    return form_of(specs[group[0]], views, agent_axis=True)
 
 
 @helper
@@ -213,7 +200,7 @@ def stage_arrays(
             for write in range(writes):
                 for agent in range(len(path.seen)):
                     clear_field(table, path.seen[agent, 1], write)
-        elif put_field(table, path.fields[number], value, writes, all_rows) == DECLINED:
+        elif put_field(table, path.fields[number], value, signed(0), writes, all_rows) == DECLINED:
             return 0
     for write in range(writes):
         pending.operation[write] = operation

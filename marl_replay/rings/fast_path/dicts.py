@@ -110,7 +110,7 @@ def _forms_of_observation(pending: PendingWrites, agent: int) -> list[Tree]:
 
 @part_of_kernel
 def _put(path: DictPath, field: Record, value: int) -> bool:
-    return put_field(path.table, field, value, signed(NO_ROWS), signed(NO_ROWS)) != DECLINED
+    return put_field(path.table, field, value, signed(0), signed(NO_ROWS), signed(NO_ROWS)) != DECLINED
 
 
 @large_helper
@@ -135,7 +135,7 @@ def _put_observation(path: DictPath, agent: Record, observation: int, infos: int
     table = path.table
     form = 0
     if observation:
-        form = put_field(table, agent.obs, observation, signed(NO_ROWS), signed(NO_ROWS))
+        form = put_field(table, agent.obs, observation, signed(0), signed(NO_ROWS), signed(NO_ROWS))
     else:
         clear_field(table, agent.obs, signed(0))
     if form or not path.has_masks:  # A later form has the mask too.
