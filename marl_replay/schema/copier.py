@@ -1,11 +1,22 @@
 """Checked copies of values that come again and again in one form."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
-from marl_replay.kernels import Bound, Object, address_of, kernel, signed
+from marl_replay.kernels import (
+    ArrayOf,
+    Bound,
+    Floats,
+    Object,
+    address_of,
+    kernel,
+    load_number,
+    number_code,
+    signed,
+    size_of_number,
+)
 from marl_replay.schema.leaf_table import (
     DECLINED,
     FIELD,
@@ -19,11 +30,17 @@ from marl_replay.schema.leaf_table import (
 from marl_replay.schema.spaces import SpaceSpec
 from marl_replay.schema.trees import Tree, as_plain
 
+_CHECK = np.dtype([(name, np.int64) for name in ("address", "code", "first", "stop")], align=True)
+"""A leaf that has limits. They are `lowest[first:stop]` and `highest[first:stop]`."""
+
 
 class _Job(Bound):
     table: LeafTable
     fields: Fields  # [1]
     rows: int
+    checks: Annotated[np.ndarray, ArrayOf(_CHECK)]
+    lowest: Floats
+    highest: Floats
 
 
 class Copier:
@@ -41,9 +58,23 @@ class Copier:
         self._arguments = (spec, limits, rows)
         self.arrays = spec.blank((1 if rows is None else rows,))
         builder = LeafTableBuilder()
-        places = (Place(array, limits=own) for array, own in zip(self.arrays, limits, strict=True))
-        field = builder.field(spec.build(places))
-        self._job = _Job(table=builder.table(), fields=np.array([field], FIELD), rows=NO_ROWS if rows is None else rows)
+        field = builder.field(spec.build(map(Place, self.arrays)))
+        checks = []
+        lowest: list[float] = []
+        highest: list[float] = []
+        for array, own in zip(self.arrays, limits, strict=True):
+            if own is not None:
+                checks.append((array.ctypes.data, number_code(array.dtype), len(lowest), len(lowest) + array.size))
+                lowest += np.broadcast_to(own[0], array.shape).ravel().tolist()
+                highest += np.broadcast_to(own[1], array.shape).ravel().tolist()
+        self._job = _Job(
+            table=builder.table(),
+            fields=np.array([field], FIELD),
+            rows=NO_ROWS if rows is None else rows,
+            checks=np.array(checks, _CHECK),
+            lowest=np.array(lowest, np.float64),
+            highest=np.array(highest, np.float64),
+        )
 
     def takes(self, value: Tree) -> bool:
         """Whether the value has been copied. If not, the caller checks it in the general way, and may `fill`."""
@@ -65,4 +96,14 @@ def _copy(job: _Job, value: Object) -> bool:
     table = job.table
     if not table.is_usable:
         return False
-    return put_field(table, job.fields[0], address_of(value), signed(0), job.rows, signed(NO_ROWS)) != DECLINED
+    if put_field(table, job.fields[0], address_of(value), signed(0), job.rows, signed(NO_ROWS)) == DECLINED:
+        return False
+    fits = True
+    for check in job.checks:
+        code = check.code
+        lowest = job.lowest[check.first : check.stop]
+        highest = job.highest[check.first : check.stop]
+        for i in range(len(lowest)):
+            number = load_number(check.address + i * size_of_number(code), code)
+            fits &= (lowest[i] <= number) & (number <= highest[i])
+    return fits

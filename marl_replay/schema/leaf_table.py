@@ -78,7 +78,7 @@ _NODE = np.dtype(
         ("ndim", np.int64),
         ("fixed_ndim", np.int64),  # If less than ndim, the axes after these hold one number, so any such will do.
         ("is_choice", np.int64),
-        ("limits", np.int64),  # The address of the least and the greatest value of each number of a row, or 0.
+        ("highest", np.int64),
     ],
     align=True,
 )
@@ -106,7 +106,7 @@ class Place:
         for_all: a row's first axis is the agents', but the value has none. Each of them gets it.
         is_flat: a row's first axis is the agents', but the value has that and the rows as one axis.
         is_choice: any number but 0 stands for true.
-        limits: the least and the greatest value, each a number or an array that broadcasts to a row.
+        highest: unless it is 0, the numbers must be from 0 to this.
     """
 
     rows: np.ndarray
@@ -114,7 +114,7 @@ class Place:
     for_all: bool = False
     is_flat: bool = False
     is_choice: bool = False
-    limits: tuple[Any, Any] | None = None
+    highest: int = 0
 
 
 class LeafTable(Bound):
@@ -163,12 +163,6 @@ class LeafTableBuilder:
         shape = rows.shape[1 + (place.for_all or place.is_flat) :]
         entries = rows.shape[1] if place.is_flat else 1
         is_one_number = math.prod(shape[place.agent_axis :]) == 1
-        limits = 0
-        if place.limits is not None:
-            pairs = np.empty((entries, *shape, 2))
-            pairs[..., 0], pairs[..., 1] = place.limits
-            self._owners.append(pairs)
-            limits = pairs.ctypes.data
         self._owners.append(rows)
         words = {
             "size": entries * math.prod(shape),
@@ -182,7 +176,7 @@ class LeafTableBuilder:
             "ndim": len(shape),
             "fixed_ndim": int(place.agent_axis) if is_one_number else len(shape) + 1,
             "is_choice": place.is_choice,
-            "limits": limits,
+            "highest": place.highest,
         }
         return list(words.values())
 
@@ -227,14 +221,14 @@ def _put_row(node: Record, target: int, source: int, code: int) -> bool:
     if width == 1 and (node.is_choice or code == node.code == _BOOL):
         _put_bools(target, source, size)
         return True
-    if code == node.code and not node.limits:
+    if code == node.code and not node.highest:
         copy(target, source, size * width)
         return True
-    if code == _FLOAT32 and node.code == _FLOAT64 and not node.limits:
+    if code == _FLOAT32 and node.code == _FLOAT64:
         for i in range(size):
             store_f64(target + 8 * i, load_f32(source + 4 * i))
         return True
-    if code == _FLOAT64 and node.code == _FLOAT32 and not node.limits:
+    if code == _FLOAT64 and node.code == _FLOAT32:
         overflows = False
         for i in range(size):
             double = load_f64(source + 8 * i)
@@ -249,7 +243,7 @@ def _put_row(node: Record, target: int, source: int, code: int) -> bool:
         number = load_number(source + i * width, code)
         if node.is_choice:
             number = 1.0 if number != 0 else 0.0
-        if node.limits and not load_f64(node.limits + 16 * i) <= number <= load_f64(node.limits + 16 * i + 8):
+        if node.highest and not 0 <= number <= node.highest:
             return False
         if abs(number) >= _EXACT_BELOW or not store_number(target + i * size_of_number(node.code), node.code, number):
             return False

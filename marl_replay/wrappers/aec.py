@@ -1,158 +1,42 @@
-"""Recording PettingZoo's AEC API. An agent's step runs from one of its turns to its next."""
+"""Recording PettingZoo's AEC API."""
 
-import copy
-import math
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NoReturn
 
-from gymnasium import spaces
 from pettingzoo.utils.wrappers import BaseWrapper
 
-from marl_replay.schema import MASK, Agent, Tree, as_reward, refusal, split_mask, to_numpy
-from marl_replay.store import amend, amend_reward
-from marl_replay.wrappers.base import Move, Recorder
+from marl_replay.schema import Agent
+from marl_replay.store import Store
+from marl_replay.wrappers.base import cannot_be_copied
+from marl_replay.wrappers.turns import Turns
 
 
-class AECRecorder(Recorder, BaseWrapper):
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        self._terminated: set[Agent] = set()
-        self._truncated: set[Agent] = set()
-        self._moves: dict[Agent, Move] = {}
-        self._shown: dict[Agent, Any] = {}
-        """The observations stored since the last step. `observe` can be random, so it repeats these."""
-        self._ended: dict[Agent, tuple[Tree, float]] = {}
-        """Agents whose last step is stored but whose closing turn is still to come, with the final state and reward."""
-        self._rewards_pay = False
-        """Whether `env.rewards` has ever paid anything. Some games pay only into what `last()` shows."""
+class AECRecorder(BaseWrapper):
+    """`Turns` does the work. A wrapper has `__getattr__`, which would slow every read of an attribute there."""
+
+    def __init__(self, env: Any, store: Store, lane: int, agents: list[Agent]) -> None:
+        super().__init__(env)
+        self.store = store
+        self._turns = Turns(env, store, lane, agents)
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        raise cannot_be_copied()
+
+    def set_extras(self, extras: Mapping[Any, Any]) -> None:
+        """Give the next step's extras, `{agent: {name: value}}`. Those left out are read from its infos."""
+        self._turns.set_extras(extras)
 
     def observe(self, agent: Agent) -> Any:
-        return copy.deepcopy(self._shown[agent]) if agent in self._shown else self.env.observe(agent)
+        return self._turns.observe(agent)
 
     def last(self, observe: bool = True) -> Any:
-        return self.observe(self.env.agent_selection) if observe else None, *self.env.last(observe=False)[1:]
+        return self._turns.last(observe)
 
     def agent_iter(self, max_iter: int = 2**63) -> Any:
         return self.env.agent_iter(max_iter)
 
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> None:
-        self._attempt(self._reset, seed, options)
-
-    def _reset(self, seed: int | None, options: dict[str, Any] | None) -> None:
-        self._moves = {}
-        self._shown = {}
-        self._ended = {}
-        self.env.reset(seed=seed, options=options)
-        self._read_flags()
-        self._store_turn(begin=True)
-
-    def _read_flags(self) -> None:
-        self._terminated = self._flagged("termination", self.env.terminations)
-        self._truncated = self._flagged("truncation", self.env.truncations)
-
-    def _is_flagged(self, agent: Agent) -> bool:
-        return agent in self._terminated or agent in self._truncated
+        self._turns.reset(seed, options)
 
     def step(self, action: Any) -> None:
-        self._check_ready()
-        agent = self.env.agent_selection
-        if agent in self._shown and not self._is_flagged(agent):
-            self._moves[agent] = Move(self._copy_action(agent, action), self._extras.get(agent, {}))
-        self._attempt(self._step, action)
-
-    def _step(self, action: Any) -> None:
-        self._shown = {}
-        self.env.step(action)
-        self._read_flags()
-        rewards = self.env.rewards
-        if not self._rewards_pay:
-            self._rewards_pay = any(r if isinstance(r, int | float) else to_numpy(r).any() for r in rewards.values())
-        listed = set(self.env.agents)
-        for mover, move in self._moves.items():
-            if mover not in listed and not self._is_flagged(mover):
-                problem = f"{mover!r} left env.agents without a flag in terminations or truncations"
-                if mover not in rewards:
-                    raise refusal(f"{problem}, and without a closing turn, so its last move has no outcome")
-                self._warn_once("left", f"{problem}. Unless it gets another turn, its last move is no step.")
-            move.reward += as_reward(rewards.get(mover, 0), mover)
-        self._store_turn(begin=False)
-
-    def _reward_shown(self, agent: Agent) -> float | None:
-        """What `last()` shows on the agent's turn, as things stand."""
-        if self.env.agents and agent == self.env.agent_selection:
-            shown = self.env.last(observe=False)[1]
-        else:
-            shown = getattr(self.env, "_cumulative_rewards", {}).get(agent)
-        return None if shown is None else as_reward(shown, agent)
-
-    def _reward_to_store(self, agent: Agent, move: Move) -> float:
-        shown = self._reward_shown(agent)
-        if shown is not None and not self._rewards_pay:
-            return shown
-        self._compare(agent, move.reward, shown)
-        return move.reward
-
-    def _settle_reward(self, agent: Agent, stored: float) -> None:
-        """On its closing turn, `last()` may show an agent another reward than could be known when it ended."""
-        shown = self._reward_shown(agent)
-        if shown is not None and shown != stored and not self._rewards_pay and not self.store.rings.rewrite_refusal:
-            amend_reward(self.store, agent, shown, self._lane)
-        else:
-            self._compare(agent, stored, shown)
-
-    def _first_infos(self, seen: dict[Agent, Any]) -> Any:
-        """The store's first begin settles the masks. If those come beside the observations, show it everyone's."""
-        schema = self.store.rings.schema
-        infos = dict(self.env.infos)
-        if any(split_mask(schema.observation_spaces[agent], own)[1] is not None for agent, own in seen.items()):
-            for agent in self._numbers.keys() & set(self.env.agents) - seen.keys():
-                if not isinstance(schema.action_spaces[agent], spaces.Discrete):  # Then its mask's shape is known.
-                    infos[agent] = {MASK: split_mask(schema.observation_spaces[agent], self.env.observe(agent))[1]}
-        return infos
-
-    def _compare(self, agent: Agent, stored: float, shown: float | None) -> None:
-        if shown is not None and not math.isclose(stored, shown, rel_tol=1e-4, abs_tol=1e-5):
-            self._warn_once(
-                "reward",
-                f"env.rewards paid {agent!r} {stored:g} since its last move, but env.last() shows {shown:g}. "
-                "The first is stored.",
-            )
-
-    def _store_turn(self, begin: bool) -> None:
-        """Store the steps that are now complete, and what the agent whose turn it is sees."""
-        env = self.env
-        store = self.store
-        selected = env.agent_selection if env.agents else None
-        due = [agent for agent in self._moves if agent == selected or self._is_flagged(agent)]
-        starts = selected in self._numbers and selected not in self._moves and not self._is_flagged(selected)
-        if selected in self._ended:
-            # What an ended agent sees may depend on whose turn it is. Keep what it is shown on its own.
-            state, reward = self._ended.pop(selected)
-            if not starts:
-                self._settle_reward(selected, reward)
-                self._shown[selected] = env.observe(selected)
-                if self._shown[selected] is not None:
-                    amend(store, selected, self._shown[selected], env.infos.get(selected), state, self._lane)
-        if not (due or starts or begin):
-            return
-        seen = {agent: env.observe(agent) for agent in due + [selected] * starts}
-        self._shown.update(seen)
-        state = self._state(all_terminated=self._terminated.issuperset(seen))
-        if begin or not self._moves:
-            store.begin(
-                seen, env.infos if store.rings.started else self._first_infos(seen), state=state, lane=self._lane
-            )
-            return
-        moves = {agent: self._moves.pop(agent) for agent in due}
-        rewards = {agent: self._reward_to_store(agent, move) for agent, move in moves.items()}
-        store.add(
-            {agent: move.action for agent, move in moves.items()},
-            seen,
-            rewards,
-            {agent: agent in self._terminated for agent in due},
-            {agent: agent in self._truncated for agent in due},
-            env.infos,
-            state=state,
-            extras={agent: move.extras for agent, move in moves.items() if move.extras},
-            lane=self._lane,
-        )
-        self._ended.update({agent: (state, rewards[agent]) for agent in due if agent != selected})
+        self._turns.step(action)

@@ -30,7 +30,7 @@ WHOLE = (int, np.int64)
 FAILED = "The last step or reset was refused or interrupted, which ended the episode. Call reset."
 
 
-@dataclass
+@dataclass(slots=True)
 class Move:
     """An action whose outcome is not complete yet."""
 
@@ -39,6 +39,20 @@ class Move:
     reward: float = 0.0
     duration: int = 0
     """The environment's steps since."""
+
+
+def cannot_be_copied() -> TypeError:
+    return TypeError(
+        "A recorder cannot be pickled or copied: the copy would fill a store that nobody reads. "
+        "Record the vector environment instead: mr.record(concat_vec_envs_v1(...), capacity=...)."
+    )
+
+
+class Holder:
+    """In place of a wrapper class, for a recorder that has none."""
+
+    def __init__(self, env: Any) -> None:
+        self.env = env
 
 
 class Recorder:
@@ -66,10 +80,7 @@ class Recorder:
         self._blocked: str | None = "Call reset before step: the recorder has not seen this episode begin."
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
-        raise TypeError(
-            "A recorder cannot be pickled or copied: the copy would fill a store that nobody reads. "
-            "Record the vector environment instead: mr.record(concat_vec_envs_v1(...), capacity=...)."
-        )
+        raise cannot_be_copied()
 
     def set_extras(self, extras: Mapping[Any, Any]) -> None:
         """Give the next step's extras, `{agent: {name: value}}`. Those left out are read from its infos."""

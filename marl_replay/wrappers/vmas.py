@@ -11,7 +11,7 @@ import numpy as np
 from marl_replay.common import whole_number
 from marl_replay.schema import Agent, Tree, check_action, convert, map_tree, refusal, simulator_of, to_numpy
 from marl_replay.store import Store
-from marl_replay.wrappers.base import Recorder
+from marl_replay.wrappers.base import Holder, Recorder
 
 
 class _VmasRecorder(Recorder):
@@ -129,11 +129,8 @@ class _VmasRecorder(Recorder):
         return extras
 
 
-class _Proxy:
+class _Proxy(Holder):
     """VMAS has no wrapper class of its own kind. All that a subclass does not define is the environment's."""
-
-    def __init__(self, env: Any) -> None:
-        self.env = env
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "env":

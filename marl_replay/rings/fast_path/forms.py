@@ -15,7 +15,7 @@ def form_of(spec: SpaceSpec, views: list[np.ndarray], **traits: Any) -> Tree:
     places = []
     for view, parts in zip(views, spec.parts, strict=True):
         free = max((part.free for part in parts), default=0)
-        places.append(Place(view, is_choice=not free, limits=(0, free) if free else None, **traits))
+        places.append(Place(view, is_choice=not free, highest=free, **traits))
     return spec.build(places)
 
 

@@ -66,6 +66,7 @@ class VectorPath(Bound):
     cursors: Cursors
     arrays: Fields  # The actions, observations, rewards, terminations and truncations of all entries.
     extras: Fields  # Likewise, by name.
+    masks: Fields  # [1]
     own: Annotated[np.ndarray, ArrayOf(FIELD, 2)]  # [agents, fields]: one entry's observation, mask and extras.
     keys: Annotated[np.ndarray, ArrayOf(_KEYS)]  # For each of those fields, in the infos.
     has_masks: bool
@@ -84,6 +85,8 @@ def vector_path(pending: PendingWrites, cursors: Cursors, final_key: str | None,
     for name in ("reward", "terminated", "truncated"):
         arrays.append(builder.field(Place(getattr(pending.arrays, name), is_flat=True, is_choice=name != "reward")))
     extras = [builder.field(form_of_group(pending, "extras", group, is_flat=True)[name]) for name in schema.extras]
+    all_masks = form_of_group(pending, "mask", group, is_flat=True) if all(schema.specs["mask"]) else None
+    masks = builder.field() if all_masks is None else builder.field(all_masks)
     own = []
     for agent in group:
         own.append([builder.field(*forms_of_agent(pending, kind, agent)) for kind in ("obs", "mask")])
@@ -97,6 +100,7 @@ def vector_path(pending: PendingWrites, cursors: Cursors, final_key: str | None,
         cursors=cursors,
         arrays=np.array(arrays, FIELD),
         extras=np.array(extras, FIELD),
+        masks=np.array([masks], FIELD),
         own=np.array(own, FIELD),
         keys=np.array(keys, _KEYS),
         has_masks=bool(schema.info_masks),
@@ -163,6 +167,19 @@ def _put_infos(path: VectorPath, infos: int, extras: int, copy: int, copies: int
     return True
 
 
+@helper
+def _put_all_masks(path: VectorPath, infos: int, copies: int) -> bool:
+    """At once, if the infos have an array with every entry's."""
+    keys = path.keys[_MASK]
+    entries = copies * len(path.own)
+    code, data, ndim, shape = numbers_of(path.table.known, dict_item(infos, keys.of_flags) or path.table.known.none)
+    has_all = code == _BOOL and ndim == 1 and load_i64(shape) == entries
+    for entry in range(entries if has_all else 0):
+        has_all &= load_u8(data + entry) != 0
+    masks = dict_item(infos, keys.of_values)
+    return has_all and put_field(path.table, path.masks[0], masks, signed(0), copies, signed(NO_ROWS)) != DECLINED
+
+
 @kernel
 def stage_vector_step(
     path: VectorPath,
@@ -197,6 +214,8 @@ def stage_vector_step(
         if value and put_field(table, path.extras[number], value, signed(0), copies, signed(NO_ROWS)):
             return DECLINED
 
+    lacks_masks = path.has_masks and (is_list or not _put_all_masks(path, address_of(infos), copies))
+
     restarts = 0
     for copy in range(copies):
         ended = 0
@@ -209,9 +228,7 @@ def stage_vector_step(
             return DECLINED
         pending.lane[copy] = first_lane + copy
         pending.operation[copy] = BEGIN
-        if path.has_masks and not _put_infos(
-            path, address_of(infos), address_of(extras), copy, copies, signed(_MASK), NO
-        ):
+        if lacks_masks and not _put_infos(path, address_of(infos), address_of(extras), copy, copies, signed(_MASK), NO):
             return DECLINED
         is_reset = ended != 0 and path.resets_at_once
         if is_reset:

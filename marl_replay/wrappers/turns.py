@@ -1,0 +1,250 @@
+"""From the turns of an AEC environment to steps. An agent's step runs from one of its turns to its next."""
+
+import copy
+import math
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from pettingzoo import AECEnv
+from pettingzoo.utils import wrappers
+
+from marl_replay.schema import MASK, Agent, Tree, as_reward, refusal, split_mask, to_numpy
+from marl_replay.store import add_if_steady, amend, amend_reward
+from marl_replay.wrappers.base import FAILED, Holder, Move, Recorder
+
+_ONLY_CHECKING = frozenset(
+    [
+        wrappers.AssertOutOfBoundsWrapper,
+        wrappers.CaptureStdoutWrapper,
+        wrappers.ClipOutOfBoundsWrapper,
+        wrappers.OrderEnforcingWrapper,
+        wrappers.TerminateIllegalWrapper,
+    ]
+)
+_READ = frozenset(
+    ["agents", "agent_selection", "rewards", "_cumulative_rewards", "terminations", "truncations", "infos", "last"]
+)
+_PLAIN = frozenset([int, float])
+_NOTHING: dict[Any, Any] = {}
+
+
+def _game_of(env: Any) -> Any:
+    """The layer that has the agents, rewards, flags and infos. Each wrapper above it adds a microsecond to a read."""
+    while type(env) in _ONLY_CHECKING and _READ.isdisjoint(vars(env)):
+        env = env.env
+    return env
+
+
+def _copied(observation: Any) -> Any:
+    """As `copy.deepcopy`, which is slow for arrays and dicts of them."""
+    if type(observation) is dict:
+        twin = observation.copy()
+        for key, part in observation.items():
+            twin[key] = part.copy("K") if type(part) is np.ndarray else _copied(part)
+        return twin
+    return observation.copy("K") if type(observation) is np.ndarray else copy.deepcopy(observation)
+
+
+class Turns(Recorder, Holder):
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._game = self.env
+        self._terminated: set[Agent] = set()
+        self._truncated: set[Agent] = set()
+        self._quiet: tuple[Any, ...] | None = None
+        """`agents`, `terminations` and `truncations`, for as long as nobody has left or ended."""
+        self._moves: dict[Agent, Move] = {}
+        self._shown: dict[Agent, Any] = {}
+        """The observations stored since the last step. `observe` can be random, so it repeats these."""
+        self._ended: dict[Agent, tuple[Tree, float]] = {}
+        """Agents whose last step is stored but whose closing turn is still to come, with the final state and reward."""
+        self._rewards_pay = False
+        """Whether `env.rewards` has ever paid anything. Some games pay only into what `last()` shows."""
+
+    def observe(self, agent: Agent) -> Any:
+        return _copied(self._shown[agent]) if agent in self._shown else self.env.observe(agent)
+
+    def last(self, observe: bool) -> Any:
+        game = self._game
+        _, reward, terminated, truncated, info = game.last(False) if game is self.env else AECEnv.last(game, False)
+        if not observe:
+            return None, reward, terminated, truncated, info
+        agent = game.agent_selection
+        observation = _copied(self._shown[agent]) if agent in self._shown else self.env.observe(agent)
+        return observation, reward, terminated, truncated, info
+
+    def reset(self, seed: int | None, options: dict[str, Any] | None) -> None:
+        self._attempt(self._reset, seed, options)
+
+    def _reset(self, seed: int | None, options: dict[str, Any] | None) -> None:
+        self._moves = {}
+        self._shown = {}
+        self._ended = {}
+        self.env.reset(seed=seed, options=options)
+        self._game = _game_of(self.env)
+        self._read_flags()
+        self._store_turn(begin=True)
+        self._note_quiet()
+
+    def _note_quiet(self) -> None:
+        game = self._game
+        self._quiet = None
+        if not (self._terminated or self._truncated or self._ended) and self._moves.keys() <= set(game.agents):
+            self._quiet = (
+                list(game.agents),
+                dict.fromkeys(game.terminations, False),
+                dict.fromkeys(game.truncations, False),
+            )
+
+    def _read_flags(self) -> None:
+        self._terminated = self._flagged("termination", self._game.terminations)
+        self._truncated = self._flagged("truncation", self._game.truncations)
+
+    def _is_flagged(self, agent: Agent) -> bool:
+        return agent in self._terminated or agent in self._truncated
+
+    def step(self, action: Any) -> None:
+        if self._blocked:
+            self._check_ready()
+        agent = self._game.agent_selection
+        if agent in self._shown and agent not in self._terminated and agent not in self._truncated:
+            self._moves[agent] = Move(self._copy_action(agent, action), self._extras.get(agent, _NOTHING))
+        self._blocked = FAILED
+        env = self.env
+        try:
+            self._shown = {}
+            env.step(action)
+            self._game = game = _game_of(env) if type(env) in _ONLY_CHECKING else env
+            if not self._store_quiet_turn(game):
+                self._store_any_turn(game)
+        except BaseException:
+            self._abandon()
+            raise
+        self._blocked = None
+        self._extras = {}
+
+    def _store_quiet_turn(self, game: Any) -> bool:
+        """`_store_any_turn`, if nobody leaves or ends, and the agent whose turn it is has moved before."""
+        moves = self._moves
+        rewards = game.rewards
+        try:
+            if (game.agents, game.terminations, game.truncations) != self._quiet:
+                return False
+        except (ValueError, RuntimeError):  # A flag has several elements.
+            return False
+        agent = game.agent_selection
+        if agent not in moves or not _PLAIN.issuperset(map(type, rewards.values())):
+            return False
+        for payee in filter(rewards.get, rewards):
+            self._rewards_pay = True
+            if payee in moves:
+                moves[payee].reward += rewards[payee]
+        move = moves.pop(agent)
+        self._shown = seen = {agent: self.env.observe(agent)}
+        state = self._state_spec and self._state()
+        shown = self.last(False)[1]
+        reward = move.reward if type(shown) in _PLAIN and shown == move.reward else self._reward_to_store(agent, move)
+        extras = {agent: move.extras} if move.extras else None
+        step = ({agent: move.action}, seen, {agent: reward}, _NOTHING, _NOTHING, game.infos, extras)
+        if state is not None or not add_if_steady(self.store, self._lane, 0, step):
+            self.store.add(*step[:6], state=state, extras=extras, lane=self._lane)
+        return True
+
+    def _store_any_turn(self, game: Any) -> None:
+        self._read_flags()
+        rewards = game.rewards
+        if not self._rewards_pay:
+            self._rewards_pay = any(r if isinstance(r, int | float) else to_numpy(r).any() for r in rewards.values())
+        listed = set(game.agents)
+        for mover, move in self._moves.items():
+            if mover not in listed and not self._is_flagged(mover):
+                problem = f"{mover!r} left env.agents without a flag in terminations or truncations"
+                if mover not in rewards:
+                    raise refusal(f"{problem}, and without a closing turn, so its last move has no outcome")
+                self._warn_once("left", f"{problem}. Unless it gets another turn, its last move is no step.")
+            move.reward += as_reward(rewards.get(mover, 0), mover)
+        self._store_turn(begin=False)
+        self._note_quiet()
+
+    def _reward_shown(self, agent: Agent) -> float | None:
+        """What `last()` shows on the agent's turn, as things stand."""
+        if self._game.agents and agent == self._game.agent_selection:
+            shown = self.last(False)[1]
+        else:
+            shown = getattr(self._game, "_cumulative_rewards", {}).get(agent)
+        return None if shown is None else as_reward(shown, agent)
+
+    def _reward_to_store(self, agent: Agent, move: Move) -> float:
+        shown = self._reward_shown(agent)
+        if shown is not None and not self._rewards_pay:
+            return shown
+        self._compare(agent, move.reward, shown)
+        return move.reward
+
+    def _settle_reward(self, agent: Agent, stored: float) -> None:
+        """On its closing turn, `last()` may show an agent another reward than could be known when it ended."""
+        shown = self._reward_shown(agent)
+        if shown is not None and shown != stored and not self._rewards_pay and not self.store.rings.rewrite_refusal:
+            amend_reward(self.store, agent, shown, self._lane)
+        else:
+            self._compare(agent, stored, shown)
+
+    def _first_infos(self, seen: dict[Agent, Any]) -> Any:
+        """The store's first begin settles the masks. If those come beside the observations, show it everyone's."""
+        schema = self.store.rings.schema
+        infos = dict(self.env.infos)
+        if any(split_mask(schema.observation_spaces[agent], own)[1] is not None for agent, own in seen.items()):
+            for agent in self._numbers.keys() & set(self.env.agents) - seen.keys():
+                if not isinstance(schema.action_spaces[agent], spaces.Discrete):  # Then its mask's shape is known.
+                    infos[agent] = {MASK: split_mask(schema.observation_spaces[agent], self.env.observe(agent))[1]}
+        return infos
+
+    def _compare(self, agent: Agent, stored: float, shown: float | None) -> None:
+        if shown is not None and not math.isclose(stored, shown, rel_tol=1e-4, abs_tol=1e-5):
+            self._warn_once(
+                "reward",
+                f"env.rewards paid {agent!r} {stored:g} since its last move, but env.last() shows {shown:g}. "
+                "The first is stored.",
+            )
+
+    def _store_turn(self, begin: bool) -> None:
+        """Store the steps that are now complete, and what the agent whose turn it is sees."""
+        env = self.env
+        game = self._game
+        store = self.store
+        selected = game.agent_selection if game.agents else None
+        due = [agent for agent in self._moves if agent == selected or self._is_flagged(agent)]
+        starts = selected in self._numbers and selected not in self._moves and not self._is_flagged(selected)
+        if selected in self._ended:
+            # What an ended agent sees may depend on whose turn it is. Keep what it is shown on its own.
+            state, reward = self._ended.pop(selected)
+            if not starts:
+                self._settle_reward(selected, reward)
+                self._shown[selected] = env.observe(selected)
+                if self._shown[selected] is not None:
+                    amend(store, selected, self._shown[selected], game.infos.get(selected), state, self._lane)
+        if not (due or starts or begin):
+            return
+        seen = {agent: env.observe(agent) for agent in due + [selected] * starts}
+        self._shown.update(seen)
+        state = self._state(all_terminated=self._terminated.issuperset(seen))
+        if begin or not self._moves:
+            store.begin(
+                seen, game.infos if store.rings.started else self._first_infos(seen), state=state, lane=self._lane
+            )
+            return
+        moves = {agent: self._moves.pop(agent) for agent in due}
+        rewards = {agent: self._reward_to_store(agent, move) for agent, move in moves.items()}
+        store.add(
+            {agent: move.action for agent, move in moves.items()},
+            seen,
+            rewards,
+            {agent: agent in self._terminated for agent in due},
+            {agent: agent in self._truncated for agent in due},
+            game.infos,
+            state=state,
+            extras={agent: move.extras for agent, move in moves.items() if move.extras},
+            lane=self._lane,
+        )
+        self._ended.update({agent: (state, rewards[agent]) for agent in due if agent != selected})
