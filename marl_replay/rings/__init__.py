@@ -15,10 +15,12 @@ from marl_replay.rings.copying import (
 )
 from marl_replay.rings.fast_path import (
     ArrayFinder,
+    Earnings,
     VectorPath,
     stage_arrays,
     stage_dicts,
     stage_restarts,
+    stage_turn,
     stage_vector_step,
     vector_path,
 )
@@ -83,6 +85,7 @@ __all__ = [
     "ArrayFinder",
     "Backend",
     "ColumnStorage",
+    "Earnings",
     "Lives",
     "Overwritten",
     "PendingWrites",
@@ -127,6 +130,7 @@ __all__ = [
     "stage_arrays",
     "stage_dicts",
     "stage_restarts",
+    "stage_turn",
     "stage_vector_step",
     "staged_writes",
     "use_huge_pages",

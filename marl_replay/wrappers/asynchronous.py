@@ -4,16 +4,28 @@ An agent is *asked* to act if it is given an observation, has no flag, and is in
 to the next time that it is asked, or to its flag.
 """
 
+from dataclasses import dataclass
 from typing import Any
 
 from pettingzoo.utils.wrappers import BaseParallelWrapper
 
 from marl_replay.common import names_in_words
-from marl_replay.schema import Agent, as_reward, by_agent, refusal
+from marl_replay.schema import Agent, Tree, as_reward, by_agent, refusal
 from marl_replay.store import truncate
-from marl_replay.wrappers.base import Move, Recorder
+from marl_replay.wrappers.base import Recorder
 
 DURATION = "duration"
+
+
+@dataclass
+class Move:
+    """An action whose outcome is not complete yet."""
+
+    action: Tree
+    extras: dict[str, Tree]
+    reward: float = 0.0
+    duration: int = 0
+    """The environment's steps since."""
 
 
 class AsynchronousRecorder(Recorder, BaseParallelWrapper):

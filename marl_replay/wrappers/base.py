@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import numpy as np
@@ -28,17 +27,6 @@ from marl_replay.store import Store
 
 WHOLE = (int, np.int64)
 FAILED = "The last step or reset was refused or interrupted, which ended the episode. Call reset."
-
-
-@dataclass(slots=True)
-class Move:
-    """An action whose outcome is not complete yet."""
-
-    action: Tree
-    extras: dict[str, Tree]
-    reward: float = 0.0
-    duration: int = 0
-    """The environment's steps since."""
 
 
 def cannot_be_copied() -> TypeError:

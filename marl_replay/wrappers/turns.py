@@ -9,9 +9,10 @@ from gymnasium import spaces
 from pettingzoo import AECEnv
 from pettingzoo.utils import wrappers
 
+from marl_replay.rings import Earnings, stage_turn
 from marl_replay.schema import MASK, Agent, Tree, as_reward, refusal, split_mask, to_numpy
-from marl_replay.store import add_if_steady, amend, amend_reward
-from marl_replay.wrappers.base import FAILED, Holder, Move, Recorder
+from marl_replay.store import amend, amend_reward
+from marl_replay.wrappers.base import FAILED, Holder, Recorder
 
 _ONLY_CHECKING = frozenset(
     [
@@ -25,7 +26,6 @@ _ONLY_CHECKING = frozenset(
 _READ = frozenset(
     ["agents", "agent_selection", "rewards", "_cumulative_rewards", "terminations", "truncations", "infos", "last"]
 )
-_PLAIN = frozenset([int, float])
 _NOTHING: dict[Any, Any] = {}
 
 
@@ -41,9 +41,9 @@ def _copied(observation: Any) -> Any:
     if type(observation) is dict:
         twin = observation.copy()
         for key, part in observation.items():
-            twin[key] = part.copy("K") if type(part) is np.ndarray else _copied(part)
+            twin[key] = part.copy() if type(part) is np.ndarray else _copied(part)
         return twin
-    return observation.copy("K") if type(observation) is np.ndarray else copy.deepcopy(observation)
+    return observation.copy() if type(observation) is np.ndarray else copy.deepcopy(observation)
 
 
 class Turns(Recorder, Holder):
@@ -54,13 +54,20 @@ class Turns(Recorder, Holder):
         self._truncated: set[Agent] = set()
         self._quiet: tuple[Any, ...] | None = None
         """`agents`, `terminations` and `truncations`, for as long as nobody has left or ended."""
-        self._moves: dict[Agent, Move] = {}
+        self._moves: dict[Agent, tuple[Tree, dict[str, Tree]]] = {}
+        """The actions whose outcome is not complete yet, with their extras."""
+        agents = len(self.store.agents)
+        self._earnings = Earnings(
+            since_move=np.zeros(agents), this_turn=np.zeros(agents), has_paid=np.zeros(1, np.int64)
+        )
         self._shown: dict[Agent, Any] = {}
         """The observations stored since the last step. `observe` can be random, so it repeats these."""
         self._ended: dict[Agent, tuple[Tree, float]] = {}
         """Agents whose last step is stored but whose closing turn is still to come, with the final state and reward."""
-        self._rewards_pay = False
-        """Whether `env.rewards` has ever paid anything. Some games pay only into what `last()` shows."""
+
+    @property
+    def _rewards_pay(self) -> bool:
+        return bool(self._earnings.has_paid[0])
 
     def observe(self, agent: Agent) -> Any:
         return _copied(self._shown[agent]) if agent in self._shown else self.env.observe(agent)
@@ -81,6 +88,7 @@ class Turns(Recorder, Holder):
         self._moves = {}
         self._shown = {}
         self._ended = {}
+        self._earnings.since_move[:] = 0
         self.env.reset(seed=seed, options=options)
         self._game = _game_of(self.env)
         self._read_flags()
@@ -109,7 +117,7 @@ class Turns(Recorder, Holder):
             self._check_ready()
         agent = self._game.agent_selection
         if agent in self._shown and agent not in self._terminated and agent not in self._truncated:
-            self._moves[agent] = Move(self._copy_action(agent, action), self._extras.get(agent, _NOTHING))
+            self._moves[agent] = self._copy_action(agent, action), self._extras.get(agent, _NOTHING)
         self._blocked = FAILED
         env = self.env
         try:
@@ -126,44 +134,56 @@ class Turns(Recorder, Holder):
 
     def _store_quiet_turn(self, game: Any) -> bool:
         """`_store_any_turn`, if nobody leaves or ends, and the agent whose turn it is has moved before."""
-        moves = self._moves
-        rewards = game.rewards
         try:
             if (game.agents, game.terminations, game.truncations) != self._quiet:
                 return False
         except (ValueError, RuntimeError):  # A flag has several elements.
             return False
         agent = game.agent_selection
-        if agent not in moves or not _PLAIN.issuperset(map(type, rewards.values())):
+        if agent not in self._moves:
             return False
-        for payee in filter(rewards.get, rewards):
-            self._rewards_pay = True
-            if payee in moves:
-                moves[payee].reward += rewards[payee]
-        move = moves.pop(agent)
-        self._shown = seen = {agent: self.env.observe(agent)}
+        action, extras = self._moves[agent]
+        self._shown[agent] = observation = self.env.observe(agent)
         state = self._state_spec and self._state()
-        shown = self.last(False)[1]
-        reward = move.reward if type(shown) in _PLAIN and shown == move.reward else self._reward_to_store(agent, move)
-        extras = {agent: move.extras} if move.extras else None
-        step = ({agent: move.action}, seen, {agent: reward}, _NOTHING, _NOTHING, game.infos, extras)
-        if state is not None or not add_if_steady(self.store, self._lane, 0, step):
-            self.store.add(*step[:6], state=state, extras=extras, lane=self._lane)
+        shown = (game.last(False) if game is self.env else AECEnv.last(game, False))[1]
+        rings = self.store.rings
+        writer = rings.writer()
+        with writer.in_use:
+            number = self._numbers[agent]
+            if not stage_turn.run(
+                writer.dict_path,
+                self._earnings,
+                self._lane,
+                number,
+                action,
+                extras,
+                observation,
+                shown,
+                game.rewards,
+                game.infos,
+                state,
+            ):
+                return False
+            rings.commit(writer)
+        del self._moves[agent]
         return True
 
     def _store_any_turn(self, game: Any) -> None:
         self._read_flags()
         rewards = game.rewards
         if not self._rewards_pay:
-            self._rewards_pay = any(r if isinstance(r, int | float) else to_numpy(r).any() for r in rewards.values())
+            self._earnings.has_paid[0] = any(
+                r if isinstance(r, int | float) else to_numpy(r).any() for r in rewards.values()
+            )
         listed = set(game.agents)
-        for mover, move in self._moves.items():
+        earned = self._earnings.since_move
+        for mover in self._moves:
             if mover not in listed and not self._is_flagged(mover):
                 problem = f"{mover!r} left env.agents without a flag in terminations or truncations"
                 if mover not in rewards:
                     raise refusal(f"{problem}, and without a closing turn, so its last move has no outcome")
                 self._warn_once("left", f"{problem}. Unless it gets another turn, its last move is no step.")
-            move.reward += as_reward(rewards.get(mover, 0), mover)
+            earned[self._numbers[mover]] += as_reward(rewards.get(mover, 0), mover)
         self._store_turn(begin=False)
         self._note_quiet()
 
@@ -175,12 +195,13 @@ class Turns(Recorder, Holder):
             shown = getattr(self._game, "_cumulative_rewards", {}).get(agent)
         return None if shown is None else as_reward(shown, agent)
 
-    def _reward_to_store(self, agent: Agent, move: Move) -> float:
+    def _reward_to_store(self, agent: Agent) -> float:
         shown = self._reward_shown(agent)
         if shown is not None and not self._rewards_pay:
             return shown
-        self._compare(agent, move.reward, shown)
-        return move.reward
+        earned = float(self._earnings.since_move[self._numbers[agent]])
+        self._compare(agent, earned, shown)
+        return earned
 
     def _settle_reward(self, agent: Agent, stored: float) -> None:
         """On its closing turn, `last()` may show an agent another reward than could be known when it ended."""
@@ -226,25 +247,28 @@ class Turns(Recorder, Holder):
                     amend(store, selected, self._shown[selected], game.infos.get(selected), state, self._lane)
         if not (due or starts or begin):
             return
-        seen = {agent: env.observe(agent) for agent in due + [selected] * starts}
+        observed = due + [selected] * starts
+        seen = {agent: self._shown[agent] if agent in self._shown else env.observe(agent) for agent in observed}
         self._shown.update(seen)
         state = self._state(all_terminated=self._terminated.issuperset(seen))
+        rewards = {agent: self._reward_to_store(agent) for agent in due}
+        for agent in observed:
+            self._earnings.since_move[self._numbers[agent]] = 0
         if begin or not self._moves:
             store.begin(
                 seen, game.infos if store.rings.started else self._first_infos(seen), state=state, lane=self._lane
             )
             return
         moves = {agent: self._moves.pop(agent) for agent in due}
-        rewards = {agent: self._reward_to_store(agent, move) for agent, move in moves.items()}
         store.add(
-            {agent: move.action for agent, move in moves.items()},
+            {agent: action for agent, (action, _) in moves.items()},
             seen,
             rewards,
             {agent: agent in self._terminated for agent in due},
             {agent: agent in self._truncated for agent in due},
             game.infos,
             state=state,
-            extras={agent: move.extras for agent, move in moves.items() if move.extras},
+            extras={agent: extras for agent, (_, extras) in moves.items() if extras},
             lane=self._lane,
         )
         self._ended.update({agent: (state, rewards[agent]) for agent in due if agent != selected})

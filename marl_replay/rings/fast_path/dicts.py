@@ -109,7 +109,7 @@ def _forms_of_observation(pending: PendingWrites, agent: int) -> list[Tree]:
 
 
 @part_of_kernel
-def _put(path: DictPath, field: Record, value: int) -> bool:
+def put_value(path: DictPath, field: Record, value: int) -> bool:
     return put_field(path.table, field, value, signed(0), signed(NO_ROWS), signed(NO_ROWS)) != DECLINED
 
 
@@ -130,7 +130,7 @@ def _info(path: DictPath, infos: int, name: int, key: int) -> int:
 
 
 @part_of_kernel
-def _put_observation(path: DictPath, agent: Record, observation: int, infos: int) -> bool:
+def put_observation(path: DictPath, agent: Record, observation: int, infos: int) -> bool:
     """Without one, it puts zeros."""
     table = path.table
     form = 0
@@ -142,13 +142,13 @@ def _put_observation(path: DictPath, agent: Record, observation: int, infos: int
         return form != DECLINED
     mask = _info(path, infos, agent.name, path.mask_key)
     if mask != table.known.none:
-        return _put(path, agent.mask, mask)
+        return put_value(path, agent.mask, mask)
     clear_field(table, agent.mask, signed(0))
     return path.missing_masks_are_zeros
 
 
 @part_of_kernel
-def _put_extras(path: DictPath, number: int, given: int, infos: int) -> bool:
+def put_extras(path: DictPath, number: int, given: int, infos: int) -> bool:
     """`given` is the agent's dict of extras, or 0."""
     names = path.extra_names
     entries_left = _size_of_dict(path, given) if given else 0
@@ -158,7 +158,7 @@ def _put_extras(path: DictPath, number: int, given: int, infos: int) -> bool:
         value = dict_item(given, names[position]) if given else 0
         entries_left -= value != 0
         value = value or _info(path, infos, path.agents[number].name, names[position])
-        if not _put(path, path.extras[number, position], value):
+        if not put_value(path, path.extras[number, position], value):
             return False
     return entries_left == 0
 
@@ -169,7 +169,7 @@ def _flag(path: DictPath, value: int) -> int:
     known = path.table.known
     if value == 0 or value == known.false or value == known.none:
         return 0
-    return path.last_flag[0] if _put(path, path.flag[0], value) else _NO_FLAG
+    return path.last_flag[0] if put_value(path, path.flag[0], value) else _NO_FLAG
 
 
 @kernel
@@ -202,7 +202,7 @@ def stage_dicts(
         return DECLINED
     state_field = path.state[0]
     has_state = state_field.first < state_field.stop or address_of(state) != none
-    if has_state and not _put(path, state_field, address_of(state)):
+    if has_state and not put_value(path, state_field, address_of(state)):
         return DECLINED
     all_terminate = dict_item(address_of(terminations), path.everyone_key)
     all_truncate = dict_item(address_of(truncations), path.everyone_key)
@@ -242,11 +242,11 @@ def stage_dicts(
         pending.truncated[0, number] = truncated
         if not is_given:
             continue
-        if not (observation | terminated and _put_observation(path, agent, observation, address_of(infos))):
+        if not (observation | terminated and put_observation(path, agent, observation, address_of(infos))):
             return DECLINED
         changes += ends if acts else _JOINS
-        if acts and not (_put(path, agent.action, action) and _put(path, agent.reward, reward)):
+        if acts and not (put_value(path, agent.action, action) and put_value(path, agent.reward, reward)):
             return DECLINED
-        if acts and not _put_extras(path, number, own_extras, address_of(infos)):
+        if acts and not put_extras(path, number, own_extras, address_of(infos)):
             return DECLINED
     return DECLINED if entries_left else changes
