@@ -94,6 +94,16 @@ def find_fault(cursors: np.ndarray, pending: PendingArrays, write: int, turn_bas
 
 
 @helper
+def _copy_value(target: int, source: int, nbytes: int) -> None:
+    """`copy`, without the call for longer values too."""
+    if 96 < nbytes <= 192:
+        memcpy(target, source, 96)
+        memcpy(target + nbytes - 96, source + nbytes - 96, 96)
+    else:
+        copy(target, source, nbytes)
+
+
+@helper
 def _clear(target: int, nbytes: int) -> None:
     """`memset`, without the call for one number."""
     if nbytes == 4 or nbytes == 8:
@@ -239,7 +249,7 @@ def _append_in_step(rings: RingArrays, cursors: np.ndarray, pending: PendingArra
                 _clear(target, column.nbytes)
                 target = column.address + newest * column.stride
             if column.role != SHARED or agent == 0:
-                copy(target, values + column.pending_offset, column.nbytes)
+                _copy_value(target, values + column.pending_offset, column.nbytes)
 
     for agent in range(len(cursors)):
         headers = rings.columns[agent, 0]

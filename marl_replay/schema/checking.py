@@ -16,6 +16,9 @@ LABELS = {"obs": "observation", "action": "action", "extras": "extras", "mask": 
 EVERYONE = "__all__"
 """In a dict of flags, the key of one that is every agent's."""
 
+_FLOATS = (float, np.float32, np.float64)
+_WHOLE = (int, np.int64)
+_MOST_EXACT = 2**53
 _SCALARS: dict[type, SpaceSpec] = {
     float: SpaceSpec(array_space((), np.float64)),
     bool: SpaceSpec(array_space((), bool)),
@@ -68,7 +71,8 @@ def check_action(spec: SpaceSpec, arrays: list[np.ndarray], agent: Agent) -> Non
 
 
 def as_reward(value: Any, agent: Agent) -> float:
-    return value if type(value) is float else float(scalar(float, value, "reward", (agent,)))
+    is_plain = type(value) in _FLOATS or (type(value) in _WHOLE and -_MOST_EXACT < value < _MOST_EXACT)
+    return float(value if is_plain else scalar(float, value, "reward", (agent,)))
 
 
 def as_flag(value: object, label: str, agent: Agent) -> bool:

@@ -11,6 +11,7 @@ from marl_replay.kernels import (
     Floats,
     Object,
     address_of,
+    helper,
     kernel,
     load_number,
     number_code,
@@ -30,6 +31,7 @@ from marl_replay.schema.leaf_table import (
 from marl_replay.schema.spaces import SpaceSpec
 from marl_replay.schema.trees import Tree, as_plain
 
+_INT64 = number_code(np.dtype(np.int64))
 _CHECK = np.dtype([(name, np.int64) for name in ("address", "code", "first", "stop")], align=True)
 """A leaf that has limits. They are `lowest[first:stop]` and `highest[first:stop]`."""
 
@@ -58,7 +60,8 @@ class Copier:
         self._arguments = (spec, limits, rows)
         self.arrays = spec.blank((1 if rows is None else rows,))
         builder = LeafTableBuilder()
-        field = builder.field(spec.build(map(Place, self.arrays)))
+        places = (Place(array) if rows is None else Place(array[None], is_flat=True) for array in self.arrays)
+        field = builder.field(spec.build(places))
         checks = []
         lowest: list[float] = []
         highest: list[float] = []
@@ -70,7 +73,7 @@ class Copier:
         self._job = _Job(
             table=builder.table(),
             fields=np.array([field], FIELD),
-            rows=NO_ROWS if rows is None else rows,
+            rows=NO_ROWS if rows is None else 1,
             checks=np.array(checks, _CHECK),
             lowest=np.array(lowest, np.float64),
             highest=np.array(highest, np.float64),
@@ -91,6 +94,15 @@ class Copier:
         self.fill(arrays)
 
 
+@helper
+def _are_within(address: int, code: int, lowest: Floats, highest: Floats) -> bool:
+    are_within = True
+    for i in range(len(lowest)):
+        number = load_number(address + i * size_of_number(code), code)
+        are_within &= (lowest[i] <= number) & (number <= highest[i])
+    return are_within
+
+
 @kernel
 def _copy(job: _Job, value: Object) -> bool:
     table = job.table
@@ -103,7 +115,8 @@ def _copy(job: _Job, value: Object) -> bool:
         code = check.code
         lowest = job.lowest[check.first : check.stop]
         highest = job.highest[check.first : check.stop]
-        for i in range(len(lowest)):
-            number = load_number(check.address + i * size_of_number(code), code)
-            fits &= (lowest[i] <= number) & (number <= highest[i])
+        if code == _INT64:  # With a constant code, the loop takes several numbers at a time.
+            fits &= _are_within(check.address, signed(_INT64), lowest, highest)
+        else:
+            fits &= _are_within(check.address, code, lowest, highest)
     return fits

@@ -9,6 +9,7 @@ from gymnasium import spaces
 
 from marl_replay.common import names_in_words
 from marl_replay.schema import (
+    EVERYONE,
     Agent,
     Copier,
     SpaceSpec,
@@ -26,6 +27,7 @@ from marl_replay.schema import (
 from marl_replay.store import Store
 
 WHOLE = (int, np.int64)
+_BOOLS = frozenset([bool, np.bool_])
 FAILED = "The last step or reset was refused or interrupted, which ended the episode. Call reset."
 
 
@@ -124,8 +126,8 @@ class Recorder:
 
     def _flagged(self, label: str, flags: Any, among: Iterable[Agent] | None = None) -> set[Agent]:
         """The recorded agents that a dict of flags names. `label` is "termination" or "truncation"."""
-        if type(flags) is dict and all(flag is False for flag in flags.values()):
-            return set()
+        if type(flags) is dict and _BOOLS.issuperset(map(type, flags.values())) and EVERYONE not in flags:
+            return set(filter(flags.get, self._numbers if among is None else among))
         flags = flags_by_agent(f"{label}s", flags, self._numbers)
         return {
             agent for agent in (self._numbers if among is None else among) if as_flag(flags.get(agent), label, agent)

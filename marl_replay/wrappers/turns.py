@@ -12,7 +12,7 @@ from pettingzoo.utils import wrappers
 from marl_replay.rings import Earnings, stage_turn
 from marl_replay.schema import MASK, Agent, Tree, as_reward, refusal, split_mask, to_numpy
 from marl_replay.store import amend, amend_reward
-from marl_replay.wrappers.base import FAILED, Holder, Recorder
+from marl_replay.wrappers.base import FAILED, WHOLE, Holder, Recorder
 
 _ONLY_CHECKING = frozenset(
     [
@@ -26,6 +26,7 @@ _ONLY_CHECKING = frozenset(
 _READ = frozenset(
     ["agents", "agent_selection", "rewards", "_cumulative_rewards", "terminations", "truncations", "infos", "last"]
 )
+_ARRAY = np.ndarray
 _NOTHING: dict[Any, Any] = {}
 
 
@@ -38,18 +39,20 @@ def _game_of(env: Any) -> Any:
 
 def _copied(observation: Any) -> Any:
     """As `copy.deepcopy`, which is slow for arrays and dicts of them."""
-    if type(observation) is dict:
-        twin = observation.copy()
-        for key, part in observation.items():
-            twin[key] = part.copy() if type(part) is np.ndarray else _copied(part)
-        return twin
-    return observation.copy() if type(observation) is np.ndarray else copy.deepcopy(observation)
+    if type(observation) is not dict:
+        return observation.copy() if type(observation) is _ARRAY else copy.deepcopy(observation)
+    twin = observation.copy()
+    for key, part in observation.items():
+        twin[key] = part.copy() if type(part) is _ARRAY else _copied(part)
+    return twin
 
 
 class Turns(Recorder, Holder):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._game = self.env
+        self._has_own_last = getattr(self.env.last, "__func__", None) is not AECEnv.last
+        self._is_wrapped = type(self.env) in _ONLY_CHECKING
         self._terminated: set[Agent] = set()
         self._truncated: set[Agent] = set()
         self._quiet: tuple[Any, ...] | None = None
@@ -72,16 +75,18 @@ class Turns(Recorder, Holder):
     def observe(self, agent: Agent) -> Any:
         return _copied(self._shown[agent]) if agent in self._shown else self.env.observe(agent)
 
-    def last(self, observe: bool) -> Any:
+    def last(self, observe: bool = True) -> Any:
         game = self._game
-        _, reward, terminated, truncated, info = game.last(False) if game is self.env else AECEnv.last(game, False)
-        if not observe:
-            return None, reward, terminated, truncated, info
         agent = game.agent_selection
-        observation = _copied(self._shown[agent]) if agent in self._shown else self.env.observe(agent)
-        return observation, reward, terminated, truncated, info
+        if self._has_own_last or not (observe and agent in self._shown):
+            return self.observe(agent) if observe else None, *self._last_without_observation()[1:]
+        reward = game._cumulative_rewards[agent]  # noqa: SLF001  PettingZoo's API has this name.
+        return _copied(self._shown[agent]), reward, game.terminations[agent], game.truncations[agent], game.infos[agent]
 
-    def reset(self, seed: int | None, options: dict[str, Any] | None) -> None:
+    def _last_without_observation(self) -> Any:
+        return self.env.last(observe=False) if self._has_own_last else AECEnv.last(self._game, observe=False)
+
+    def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> None:
         self._attempt(self._reset, seed, options)
 
     def _reset(self, seed: int | None, options: dict[str, Any] | None) -> None:
@@ -117,13 +122,15 @@ class Turns(Recorder, Holder):
             self._check_ready()
         agent = self._game.agent_selection
         if agent in self._shown and agent not in self._terminated and agent not in self._truncated:
-            self._moves[agent] = self._copy_action(agent, action), self._extras.get(agent, _NOTHING)
+            lowest, stop = self._choices[agent]
+            move = action if type(action) in WHOLE and lowest <= action < stop else self._copy_action(agent, action)
+            self._moves[agent] = move, self._extras.get(agent, _NOTHING)
         self._blocked = FAILED
         env = self.env
         try:
             self._shown = {}
             env.step(action)
-            self._game = game = _game_of(env) if type(env) in _ONLY_CHECKING else env
+            self._game = game = _game_of(env) if self._is_wrapped else env
             if not self._store_quiet_turn(game):
                 self._store_any_turn(game)
         except BaseException:
@@ -145,7 +152,7 @@ class Turns(Recorder, Holder):
         action, extras = self._moves[agent]
         self._shown[agent] = observation = self.env.observe(agent)
         state = self._state_spec and self._state()
-        shown = (game.last(False) if game is self.env else AECEnv.last(game, False))[1]
+        shown = self._last_without_observation()[1] if self._has_own_last else game._cumulative_rewards[agent]  # noqa: SLF001
         rings = self.store.rings
         writer = rings.writer()
         with writer.in_use:
@@ -183,14 +190,16 @@ class Turns(Recorder, Holder):
                 if mover not in rewards:
                     raise refusal(f"{problem}, and without a closing turn, so its last move has no outcome")
                 self._warn_once("left", f"{problem}. Unless it gets another turn, its last move is no step.")
-            earned[self._numbers[mover]] += as_reward(rewards.get(mover, 0), mover)
+            reward = as_reward(rewards.get(mover, 0), mover)
+            if reward:
+                earned[self._numbers[mover]] += reward
         self._store_turn(begin=False)
         self._note_quiet()
 
     def _reward_shown(self, agent: Agent) -> float | None:
         """What `last()` shows on the agent's turn, as things stand."""
         if self._game.agents and agent == self._game.agent_selection:
-            shown = self.last(False)[1]
+            shown = self._last_without_observation()[1]
         else:
             shown = getattr(self._game, "_cumulative_rewards", {}).get(agent)
         return None if shown is None else as_reward(shown, agent)
