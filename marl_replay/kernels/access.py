@@ -128,9 +128,7 @@ def prefetch(_: Any, address: Any) -> Any:
         signature = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _INT32, _INT32, _INT32])
         function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
         # Locality 2 asks for the second-level cache, which has room for far more misses at once than the first.
-        # Zen 5's first level has enough, and locality 3 saves the second trip.
-        _, processor, _ = context.codegen().magic_tuple()
-        locality = _INT32(3 if processor == "znver5" else 2)
+        locality = _INT32(2)
         for_reading = _INT32(0)
         of_data = _INT32(1)
         builder.call(function, [builder.inttoptr(args[0], cgutils.voidptr_t), for_reading, locality, of_data])
