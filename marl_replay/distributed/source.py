@@ -75,7 +75,7 @@ class Source:
         priorities = None if batch.weight is None else sampler.priorities(batch.index)
         values = values_of(batch)
         values["index"] = batch.index * RUNS + self.run
-        return Draws(values.shape, values.stored, priorities)
+        return Draws(values.shape, {name: values[name] for name in values.stored}, priorities)
 
     def update(self, index: np.ndarray, errors: np.ndarray) -> list[float]:
         """Returns each pool's highest priority."""
