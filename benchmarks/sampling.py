@@ -84,6 +84,9 @@ def independent():
         yield against_peers(work, {}, target, times=times)
         if workload is MAIN:
             yield against_peers(f"{work}, of cpprb, SB3, TorchRL", {}, 4, CLASSIC, times)
+            measured = {name: times[name] for name in (OURS, "floor")}
+            ratio = times[OURS] / times["floor"]
+            yield Row(f"{work}, against its floor", ratio, "times the time of the floor", measured=measured, aim=1.7)
             sizes = {name: sum(b.nbytes for b in own) / (agents * workload.rows) for name, own in buffers.items()}
             per_row = store.nbytes / (agents * store.capacity)
             sizes = {OURS: store.nbytes / (agents * len(store)), **sizes}
@@ -94,7 +97,7 @@ def independent():
 
 
 def joint():
-    for workload, target in ((MAIN, 3), (MANY, 1)):
+    for workload, target, aim in ((MAIN, 3, None), (MANY, 1, 2)):
         sampler, data = mr.JointSampler(full_store(workload)), workload.transitions()
         contenders = {OURS: lambda: fields(sampler.sample(BATCH))}  # noqa: B023
         contenders |= {kind.name: kind(data).sample for kind in peers.EAGER} | {
@@ -102,7 +105,7 @@ def joint():
         }
         draws = workload.agents * BATCH
         times = race({**checked(contenders, draws), "floor": floor(sampler.store, draws)})
-        yield against_peers(f"Joint sample, {workload.agents} agents", {}, target, times=times)
+        yield against_peers(f"Joint sample, {workload.agents} agents", {}, target, times=times, aim=aim)
         if workload is MAIN:
             yield against_peers("Joint sample, 3 agents, of cpprb, SB3, TorchRL", {}, 2.5, CLASSIC, times)
         del data, contenders
@@ -272,11 +275,13 @@ def pixels():
     draws, address = itertools.cycle(np.random.randint(len(frames) - 5, size=(4096, 32))), frames.ctypes.data
     contenders = {
         OURS: work["plain"],
-        "a plain copy": output.copy,
         "only reading the frames": lambda: _read_frames(address, next(draws), frames.strides[0]),
         "only writing the output": lambda: np.empty_like(output).fill(1),
     }
-    yield against_own("84x84 frames, history 4, 32 draws", contenders, 1.3)
+    times = race(contenders)
+    ratio = times[OURS] / (times["only reading the frames"] + times["only writing the output"])
+    meaning = "times the time of reading the frames plus writing the output"
+    yield Row("84x84 frames, history 4, 32 draws", ratio, meaning, at_most=1.3, measured=times, aim=1.1)
     yield Row(
         "`compress=True`: memory", resident["plain"] / resident["compressed"], "times less", 10, None, resident, "MB"
     )
