@@ -10,6 +10,8 @@ from marl_replay.batch.joining import check_joinable
 from marl_replay.batch.layout import BatchLayout, Member
 from marl_replay.batch.normalizing import Normalize
 from marl_replay.batch.orders import Orders
+from marl_replay.batch.packed import Packed
+from marl_replay.batch.recycling import recycled_empty
 from marl_replay.batch.returns import gae, lambda_return
 from marl_replay.batch.tensordict import as_team_windows
 from marl_replay.batch.values import ByAgent, FieldValues
@@ -29,12 +31,14 @@ __all__ = [
     "Member",
     "Normalize",
     "Orders",
+    "Packed",
     "as_team_windows",
     "check_joinable",
     "flatten",
     "gae",
     "lambda_return",
     "like",
+    "recycled_empty",
     "values_of",
     "where",
 ]

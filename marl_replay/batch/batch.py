@@ -7,11 +7,12 @@ import marl_replay.batch.derived  # noqa: F401  It adds the derived fields to FI
 from marl_replay.batch import assigning, joining, minibatches, moving, parts, tensordict, vectors
 from marl_replay.batch.device import Device
 from marl_replay.batch.fields import FIELDS, check_field
+from marl_replay.batch.packed import Packed, unpacked
 from marl_replay.batch.values import ByAgent, FieldValues, NoPart
 from marl_replay.common import names_in_words
 from marl_replay.schema import Agent, Tree, map_tree
 
-_NEEDS_A_LOOK = frozenset([type(None), ByAgent, FieldValues, NoPart])
+_NEEDS_A_LOOK = frozenset([type(None), ByAgent, FieldValues, NoPart, Packed])
 
 
 class _Size:
@@ -165,7 +166,7 @@ class Batch:
         return vectors.flat(self._values, self._checked_field(field))
 
     def _checked_field(self, name: str) -> str:
-        if name not in _VALUE_FIELDS or self._values[name] is None:
+        if name not in _VALUE_FIELDS or self._values.peek(name) is None:
             raise ValueError(f"This batch has no field {name!r} to flatten.")
         return name
 
@@ -216,7 +217,7 @@ class Batch:
     def __repr__(self) -> str:
         shown = []
         for name in _VALUE_FIELDS:
-            value = self._values.stored.get(name)
+            value = unpacked(self._values.stored.get(name))
             if isinstance(value, ByAgent):
                 shown.append(f"{name}=<by agent>")
             elif value is not None:

@@ -11,6 +11,7 @@ from marl_replay.batch import arrays
 from marl_replay.batch.device import Device
 from marl_replay.batch.fields import FIELDS, Field
 from marl_replay.batch.layout import BatchLayout
+from marl_replay.batch.packed import Packed, unpacked
 from marl_replay.schema import Agent, Tree, leaves_of, map_tree
 
 
@@ -48,6 +49,7 @@ class FieldValues:
     Attributes:
         shape: `(B,)`, `(B, time)`, or `()` for the `latest()` of one lane. One place in it is a *cell*.
         stored: the fields that were gathered or assigned. Derived ones are computed when first read.
+            Either kind may be `Packed`, which only `peek` shows.
         device: None for NumPy arrays.
     """
 
@@ -72,12 +74,16 @@ class FieldValues:
 
     def __getitem__(self, name: str) -> Tree:
         """A field's value, or None if it does not apply."""
+        return unpacked(self.peek(name))
+
+    def peek(self, name: str) -> Tree:
+        """Likewise, but a `Packed` value stays so."""
         if name in self.stored:
             if type(self.stored[name]) is NoPart:
                 raise ValueError(self.stored[name].reason)
             return self.stored[name]
         field = FIELDS[name]
-        if field.compute is None or any(self[need] is None for need in field.needs):
+        if field.compute is None or any(self.peek(need) is None for need in field.needs):
             return None
         if not self._is_current(name):
             self.remember(name, self._compute(field, field.compute))
@@ -92,7 +98,8 @@ class FieldValues:
     # Derived fields
 
     def _inputs(self, name: str) -> list[Any]:
-        return leaves_of(tuple(self[need] for need in FIELDS[name].inputs))
+        inputs = map(self.peek, FIELDS[name].inputs)
+        return leaves_of(tuple(value.identity() if type(value) is Packed else value for value in inputs))
 
     def _is_current(self, name: str) -> bool:
         """It is not after `batch.obs[key] = x`, which changes a dict and so passes by `__setitem__`."""
@@ -108,7 +115,7 @@ class FieldValues:
 
     def computed(self) -> dict[str, Tree]:
         """The derived fields that have been read and are current. The user may have changed them in place."""
-        return {name: self._derived[name].value for name in list(self._derived) if self._is_current(name)}
+        return {name: unpacked(self._derived[name].value) for name in list(self._derived) if self._is_current(name)}
 
     def _compute(self, field: Field, compute: Callable[["FieldValues"], Tree]) -> Tree:
         def checked(values: FieldValues) -> Tree:
@@ -133,7 +140,7 @@ class FieldValues:
         may_use: Sequence[str] = (),
     ) -> Tree:
         """`compute(self)`, or agent by agent if they differ in what it `needs` or, where it matters, in spaces."""
-        differ = any(isinstance(self[name], ByAgent) for name in needs)
+        differ = any(isinstance(self.peek(name), ByAgent) for name in needs)
         if not self.layout.agent_axis or not (differ or (uses_spaces and not self.layout.members_are_alike)):
             return compute(self)
         inputs = {name: self[name] for name in (*needs, *may_use)}
@@ -142,7 +149,7 @@ class FieldValues:
             own = {name: self.part(name, value, position) for name, value in inputs.items()}
             is_complete = all(own[name] is not None for name in needs if inputs[name] is not None)
             part = FieldValues(self.layout.of_agent(position), self.shape, own, self.device)
-            parts[agent] = compute(part) if is_complete else None
+            parts[agent] = unpacked(compute(part)) if is_complete else None
         return stack_agents(parts)
 
     # Axes
@@ -234,7 +241,7 @@ class FieldValues:
         def changed(name: str, value: Tree) -> Tree:
             if isinstance(value, FieldValues):
                 return change_trajectory(value)
-            return None if value is None else change(name, value)
+            return None if value is None else change(name, unpacked(value))
 
         new = FieldValues(self.layout, self.shape, {k: changed(k, v) for k, v in self.stored.items()}, self.device)
         vars(new).update(traits)
@@ -259,10 +266,11 @@ class _Inputs(FieldValues):
     """What a derived field's function is given. Reading more than it has declared would leave it stale later."""
 
     def __init__(self, values: FieldValues, field: Field) -> None:
-        super().__init__(values.layout, values.shape, {name: values[name] for name in field.inputs}, values.device)
+        inputs = {name: values.peek(name) for name in field.inputs}
+        super().__init__(values.layout, values.shape, inputs, values.device)
         self._reader = field.name
 
-    def __getitem__(self, name: str) -> Tree:
+    def peek(self, name: str) -> Tree:
         if name not in self.stored:
             raise ValueError(f"The field {self._reader!r} reads {name!r}, which is not in its needs or may_use.")
         return self.stored[name]

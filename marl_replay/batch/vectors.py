@@ -1,5 +1,6 @@
 """Fields as float32 vectors, flattened as Gymnasium does it."""
 
+import functools
 import math
 from typing import Any
 
@@ -9,9 +10,12 @@ from gymnasium import spaces
 from marl_replay.batch import arrays
 from marl_replay.batch.arrays import Array
 from marl_replay.batch.fields import FIELDS
+from marl_replay.batch.packed import Packed, is_unread, unpacked
 from marl_replay.batch.values import ByAgent, FieldValues
 from marl_replay.common import names_in_words
-from marl_replay.schema import Tree, leaves_of
+from marl_replay.schema import Tree, leaves_of, to_numpy
+
+_MOST_CHOICES_IN_TABLE = 256
 
 
 def flatten(space: spaces.Space | None, tree: Tree, lead: tuple[int, ...], is_real: Array | None = None) -> Array:
@@ -50,6 +54,11 @@ def _by_key(parts: Any) -> dict[Any, Any]:
 
 def vector(values: FieldValues, name: str) -> Array | ByAgent:
     """Each cell's value of a field as one vector. Frames follow each other. A cell without a step is zeros."""
+    return unpacked(packed_vector(values, name))
+
+
+def packed_vector(values: FieldValues, name: str) -> Array | ByAgent | Packed:
+    """`vector`, or where the vectors are rows of a table, a new `Packed`."""
     needs = [name] if values.layout.joint and FIELDS[name].of_team else [name, age_field(name)]
     if len(needs) == 1:
         return _vector(values, name)
@@ -71,7 +80,9 @@ def age_field(name: str) -> str:
     return "_next_age" if "next_" in name else "_age"
 
 
-def _vector(values: FieldValues, name: str) -> Array:
+def _vector(values: FieldValues, name: str) -> Array | Packed:
+    if (packed := _from_table(values, name)) is not None:
+        return packed
     tree = values[name]
     lead = values.leading_shape(name)
     for leaf in leaves_of(tree):
@@ -87,6 +98,32 @@ def _vector(values: FieldValues, name: str) -> Array:
         return arrays.zeroed(flatten(space, tree, lead), keep=is_present)  # The user's value has no axis of frames.
     frames = flatten(space, tree, is_real.shape, is_real)
     return arrays.zeroed(frames.reshape(*lead, math.prod(frames.shape[len(lead) :])), keep=is_present)
+
+
+def _from_table(values: FieldValues, name: str) -> Packed | None:
+    """The vectors of an unread field of float32, or of a previous action that is one choice. Otherwise None."""
+    value = values.peek(name)
+    is_action = name.endswith("_prev_action") and FIELDS[name].is_hidden
+    if not (is_action or is_unread(value)):
+        return None
+    space, is_real = _space_and_real_values(values, name)
+    if is_action and isinstance(space, spaces.Discrete) and space.n <= _MOST_CHOICES_IN_TABLE:
+        table = _one_hots(int(space.n))
+        rows = unpacked(value).astype(np.int64, copy=False) + (1 - int(space.start))
+    elif not is_action and isinstance(space, spaces.Box) and value.frames.dtype == np.float32:
+        table = value.frames.reshape(len(value.frames), -1)
+        rows = value.rows
+    else:
+        return None
+    if is_real is None:
+        return Packed(table, rows, values.device)
+    return Packed(table, rows * to_numpy(is_real), values.device) if is_real.shape == rows.shape else None
+
+
+@functools.lru_cache(maxsize=16)
+def _one_hots(choices: int) -> np.ndarray:
+    """Zeros, and then the vector of each choice."""
+    return np.eye(choices + 1, choices, -1, np.float32)
 
 
 def _space_and_real_values(values: FieldValues, name: str) -> tuple[spaces.Space | None, Array | None]:

@@ -13,6 +13,7 @@ from marl_replay.common import names_in_words
 from marl_replay.sampling import windows
 from marl_replay.sampling.drawable import DrawableSteps
 from marl_replay.sampling.gather import BatchOutputs, Block, GatherPlan, Request
+from marl_replay.sampling.goals import NO_GOALS
 from marl_replay.sampling.hindsight import Relabeller
 from marl_replay.sampling.options import Options
 from marl_replay.sampling.picks import Picks
@@ -20,11 +21,11 @@ from marl_replay.sampling.randomness import RandomStream
 from marl_replay.sampling.return_to_go import sum_to_life_end
 from marl_replay.sampling.spans import ring_of
 
-_NO_GOALS = np.empty((0, 0), np.int64)
 _STEPS = Request()
 _LATEST = Request(has_steps=False)
 _MOST_PLANS = 256
 _FEW_PICKS = 1 << 18
+_LEAST_PACKED_NBYTES = 1 << 20  # For a smaller batch of episodes, packing takes more time than it saves.
 
 
 class Fetcher:
@@ -46,12 +47,16 @@ class Fetcher:
         self._relabeller = hindsight and Relabeller(drawable, random, hindsight, options["gamma"])
         self._stops_teams = layout.joint and layout.n_step > 1
         self._copies_only = not (self._stops_teams or hindsight or is_listed or options["return_to_go"])
+        on_host = self.device is None or self.device.on_host
+        self._may_pack = on_host and layout.n_step == 1 and not hindsight
         self.lookback = int(drawable.arrays.lookback.max())
         self._n_step = drawable.arrays.n_step
         self.drawn = 0
         """The steps of all pools that were drawn or rolled out so far, without padding and burn-in."""
         self.few_cells = _FEW_PICKS // drawable.pools
         self._schema = self._reader.schema
+        numbers = [self._schema.numbers[agent] for agent in layout.agents[: None if layout.agent_axis else 1]]
+        self._nbytes_of_rows = sum(column.leaf.nbytes for number in numbers for column in self._schema.columns[number])
         self._outputs: dict[tuple[Request, bool], BatchOutputs] = {}
         self._plans: dict[tuple[object, ...], GatherPlan] = {}
         first_plan = self._plan((1,), _STEPS)  # Agents that cannot be pooled are refused now.
@@ -78,7 +83,7 @@ class Fetcher:
                 plan = self._plan(picks.shape[1:], _STEPS)
                 self._last_plain = picks.shape, self._reader.arrays, plan
             block = plan.new_block()
-            plan.fill(block, picks, picks, _NO_GOALS)
+            plan.fill(block, picks, picks, NO_GOALS)
             self._reader.check(picks, self.lookback, self._n_step)
             batch = Batch(plan.values(block))
         else:
@@ -90,11 +95,15 @@ class Fetcher:
     def sequences(
         self, picks: Picks, weights: np.ndarray | None, burn_in: int, length: int, is_draw: bool = True
     ) -> Batch:
-        time = burn_in + length
+        return self._with_time(picks, weights, burn_in, burn_in + length, is_draw, packs=False)
+
+    def _with_time(
+        self, picks: Picks, weights: np.ndarray | None, burn_in: int, time: int, is_draw: bool, packs: bool
+    ) -> Batch:
         if picks.shape[1] * time > self.few_cells:
             self.check_size(picks.shape[1], time)
         cells = windows.sequence_cells(self._drawable, picks, burn_in, time)
-        batch = self._gather(picks, cells, (picks.shape[1], time), weights, is_draw)
+        batch = self._gather(picks, cells, (picks.shape[1], time), weights, is_draw, packs=packs)
         if is_draw:
             self.drawn += windows.count_steps.run(cells, burn_in, time)
         return batch
@@ -108,7 +117,9 @@ class Fetcher:
                 f"An episode of {names_in_words(self._layout.agents)} has {longest} steps, but length is {length}. "
                 "Raise length, or draw parts of episodes with sample_sequences."
             )
-        return self.sequences(firsts, weights, burn_in=0, length=length or longest)
+        time = length or longest
+        packs = self._may_pack and firsts.shape[1] * time * self._nbytes_of_rows >= _LEAST_PACKED_NBYTES
+        return self._with_time(firsts, weights, 0, time, is_draw=True, packs=packs)
 
     def rollout(self, cells: Picks) -> Batch:
         """`cells` are `[B, time]`."""
@@ -127,7 +138,7 @@ class Fetcher:
         picks = windows.newest_rows(self._drawable, lane or 0, lanes)
         plan = self._plan((lanes,) if lane is None else (), _LATEST)
         block = plan.new_block()
-        plan.fill(block, picks, picks, _NO_GOALS)
+        plan.fill(block, picks, picks, NO_GOALS)
         self._reader.check(picks, self.lookback)
         return Batch(plan.values(block))
 
@@ -157,7 +168,7 @@ class Fetcher:
         cells = picks if len(plan.shape) == 1 else windows.sequence_cells(self._drawable, picks, burn_in, plan.time)
         if self._stops_teams:
             self._stop_teams(cells)
-        plan.fill(block, picks, cells, _NO_GOALS, first_draw)
+        plan.fill(block, picks, cells, NO_GOALS, first_draw)
         if not plan.gathers_all:
             self._finish(plan, plan.plain_fields(block), first_draw, picks, cells, weights)
         self._reader.check(cells, self.lookback, self._n_step)
@@ -174,6 +185,7 @@ class Fetcher:
         weights: np.ndarray | None,
         is_draw: bool,
         is_rollout: bool = False,
+        packs: bool = False,
     ) -> Batch:
         if self._stops_teams:
             self._stop_teams(cells)
@@ -183,10 +195,11 @@ class Fetcher:
             relabels=relabelling is not None,
             weighted=weights is not None,
             is_rollout=is_rollout,
+            packs=packs,
         )
         plan = self._plan(shape, request)
         block = plan.new_block()
-        plan.fill(block, picks, cells, relabelling.goals if relabelling else _NO_GOALS)
+        packed = plan.fill(block, picks, cells, relabelling.goals if relabelling else NO_GOALS)
         if not plan.gathers_all:
             fields = plan.plain_fields(block)
             self._finish(plan, fields, 0, picks, cells, weights)
@@ -194,7 +207,9 @@ class Fetcher:
                 self._relabeller.check(relabelling, cells)
                 self._relabeller.correct(relabelling, fields)
         self._reader.check(cells, self.lookback, self._n_step)
-        return Batch(plan.values(block))
+        values = plan.values(block)
+        values.stored.update(packed)
+        return Batch(values)
 
     def _finish(
         self,

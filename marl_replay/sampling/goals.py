@@ -34,6 +34,8 @@ RelabelledSteps: TypeAlias = Annotated[np.ndarray, ArrayOf(RELABELLED_STEP)]
 ByCell: TypeAlias = Annotated[np.ndarray, ArrayOf(np.int64, 2)]
 """`[agent axis, cells]`."""
 
+NO_GOALS = np.empty((0, 0), np.int64)
+
 
 @dataclass(frozen=True)
 class Hindsight:

@@ -1,15 +1,24 @@
 """All options at once, on tiny stores that wrap many times."""
 
+import math
+from unittest import mock
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import marl_replay as mr
+from marl_replay.sampling import fetching
 from tests.compare import Comparison
 from tests.play import DONE, SEEN, RandomPlay, goal_reward, reached
 
 KINDS = st.tuples(st.sampled_from(sorted(SEEN)), st.sampled_from(sorted(DONE)))
 WAYS_TO_CHOOSE = [{}, {"priority": mr.Priority()}, {"selector": mr.Recent(2)}, {"selector": mr.Shuffled()}]
+
+
+def packing(is_on):
+    """Episodes of any size are packed where they can be, or none."""
+    return mock.patch.object(fetching, "_LEAST_PACKED_NBYTES", 0 if is_on else math.inf)
 
 
 @st.composite
@@ -71,7 +80,8 @@ def test_every_field_equals_the_reference(kind, goals, data):
     for calls in (0, 12, 2, 45):
         play.run(calls)
         assert len(play.store) == len(play.log)
-        comparison.check()
+        with packing(calls != 2):
+            comparison.check()
 
 
 @pytest.mark.parametrize("compress", [False, True])

@@ -1,4 +1,4 @@
-"""From picks to a batch's values, in one run of copies."""
+"""From picks to a batch's values."""
 
 from marl_replay.sampling.gather.outputs import BatchOutputs, Request
 from marl_replay.sampling.gather.plan import Block, GatherPlan

@@ -11,9 +11,17 @@ from marl_replay.batch import BatchLayout
 from marl_replay.common import names_in_words
 from marl_replay.kernels import number_code
 from marl_replay.rings import Reader
-from marl_replay.sampling.gather import kernel
+from marl_replay.sampling.gather import arrays
 from marl_replay.sampling.options import Options
 from marl_replay.schema import LARGE, MASK, Column, MaskSpec, SpaceSpec, Table, partition
+
+_NEXT_OF = {
+    "obs": "next_obs",
+    "action_mask": "next_action_mask",
+    "state": "next_state",
+    "_prev_action": "_next_prev_action",
+}
+_PACKED = {*_NEXT_OF, *_NEXT_OF.values()}
 
 
 class Request(NamedTuple):
@@ -24,6 +32,8 @@ class Request(NamedTuple):
     relabels: bool = False
     weighted: bool = False
     is_rollout: bool = False
+    packs: bool = False
+    """The fields of one frame that have a `next_` twin stay `Packed`."""
     source: int | None = None
     """For a `Mix`: the sampler's position among its `sources`."""
     sources: int = 1
@@ -62,11 +72,28 @@ class Indirect:
     """The output to fill."""
 
 
+class PackedLeaf(NamedTuple):
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    copies: arrays.Copies
+    """One for each member, to the start of an array of its own."""
+
+
+class PackedField(NamedTuple):
+    """A field and its `next_` twin that are not in the block."""
+
+    next_name: str
+    spec: SpaceSpec
+    mode: int
+    leaves: list[PackedLeaf]
+
+
 class BatchOutputs:
     """The outputs of one kind of batch.
 
     Attributes:
         fields: each field's parts.
+        packed: the fields that have no outputs.
         copies: `[agents, copies]` of `COPY`, still without targets.
         targets: for each copy, the output that it fills, and the agent's position in that output.
         mask_parts: the parts of all masks, to which the copies refer.
@@ -84,6 +111,7 @@ class BatchOutputs:
         self.positions = tuple(range(len(self.agents) if layout.agent_axis else 1))
         self.outputs: list[Output] = []
         self.fields: dict[str, list[Part]] = {}
+        self.packed: dict[str, PackedField] = {}
         self.indirect: list[Indirect] = []
         self.mask_parts: list[tuple[int, int]] = []
         self._copies: dict[int, list[tuple[np.ndarray, int, int]]] = {agent: [] for agent in self.agents}
@@ -94,7 +122,7 @@ class BatchOutputs:
         self._add_copied_fields()
 
         shape = (len(self.agents), max(map(len, self._copies.values())))
-        self.copies = np.zeros(shape, kernel.COPY)
+        self.copies = np.zeros(shape, arrays.COPY)
         self.targets = np.zeros((*shape, 2), np.int64)
         for member, copies in enumerate(self._copies.values()):
             for number, (copy, *target) in enumerate(copies):
@@ -151,17 +179,17 @@ class BatchOutputs:
         delays = [member.delay for member in layout.members]
         ones = [1] * len(self.agents)
         for prefix in ("", "next_") if self.request.has_steps else ("",):
-            self._add_field(f"{prefix}obs", "obs", kernel.OBSERVATIONS, frames=history)
-            self._add_field(f"{prefix}action_mask", "mask", kernel.MASK)
-            self._add_field(f"{prefix}state", "state", kernel.TEAM_ROW if layout.joint else kernel.ONE_ROW)
+            self._add_field(f"{prefix}obs", "obs", arrays.OBSERVATIONS, frames=history)
+            self._add_field(f"{prefix}action_mask", "mask", arrays.MASK)
+            self._add_field(f"{prefix}state", "state", arrays.TEAM_ROW if layout.joint else arrays.ONE_ROW)
             if self.options["prev_action"]:
-                self._add_field(f"_{prefix}prev_action", "action", kernel.ACTIONS, lags=ones)
+                self._add_field(f"_{prefix}prev_action", "action", arrays.ACTIONS, lags=ones)
             if self.options["delay"] is not None:
-                self._add_field(f"{prefix}delayed_obs", "obs", kernel.OBSERVATIONS, frames=history, lags=delays)
-                self._add_field(f"{prefix}recent_actions", "action", kernel.ACTIONS, frames=delays, lags=ones)
+                self._add_field(f"{prefix}delayed_obs", "obs", arrays.OBSERVATIONS, frames=history, lags=delays)
+                self._add_field(f"{prefix}recent_actions", "action", arrays.ACTIONS, frames=delays, lags=ones)
         if self.request.has_steps:
-            self._add_field("action", "action", kernel.ONE_ROW)
-            self._add_field("extras", "extras", kernel.ONE_ROW)
+            self._add_field("action", "action", arrays.ONE_ROW)
+            self._add_field("extras", "extras", arrays.ONE_ROW)
 
     def _source(self, agent: int, kind: str) -> tuple[SpaceSpec | None, list[Column]]:
         """A field's spec and columns. A mask inside the observation is read from there."""
@@ -175,7 +203,7 @@ class BatchOutputs:
         self, name: str, kind: str, mode: int, frames: Sequence[int | None] = (), lags: Sequence[int] = ()
     ) -> None:
         """`frames` and `lags` have an entry for each agent. A field without frames has no axis for them."""
-        agents = self.agents[:1] if mode == kernel.TEAM_ROW else self.agents
+        agents = self.agents[:1] if mode == arrays.TEAM_ROW else self.agents
         frames = frames or [None] * len(agents)
         specs, columns = zip(*(self._source(agent, kind) for agent in agents), strict=True)
         if not any(specs):
@@ -184,6 +212,11 @@ class BatchOutputs:
         kinds = partition((_form(spec), count) for spec, count in zip(specs, frames, strict=True))
         if self.layout.pooled and len(kinds) > 1:
             raise ValueError(f"{names_in_words(self.layout.agents)} cannot be pooled: their {name} differs in shape.")
+        is_compressed = any(column.table.compressed for own in columns for column in own)
+        if self.request.packs and name in _PACKED and frames[0] is None and len(kinds) == 1 and not is_compressed:
+            if "next_" not in name:
+                self._add_packed(name, mode, agents, specs, columns, lags[0] if lags else 0)
+            return
         self.fields[name] = []
         for members in kinds:
             spec = specs[members[0]]
@@ -192,7 +225,7 @@ class BatchOutputs:
             self.fields[name].append(part)
             for number, leaf in enumerate(spec.leaves if spec else ()):
                 frames_axis = () if count is None else (count,)
-                dtype = spec.batch_dtypes[number] if mode == kernel.MASK else leaf.dtype
+                dtype = _batch_dtype(spec, number)
                 output = self._add_output(name, part.positions, dtype, frames_axis + leaf.shape)
                 part.outputs.append(output)
                 own = [columns[member][number] for member in members]
@@ -203,35 +236,61 @@ class BatchOutputs:
                 for position, (member, column) in enumerate(zip(members, own, strict=True)):
                     copy = self._copy(agents[member], column, mode, count, lags[member] if lags else 0)
                     copy["at_next"] = "next_" in name
-                    if mode == kernel.MASK:
-                        copy["first_part"] = len(self.mask_parts)
-                        self.mask_parts += specs[member].parts[number]
-                        copy["end_part"] = len(self.mask_parts)
+                    self._add_mask_parts(copy, specs[member], number)
+                    if _is_large(column, mode) and not column.table.compressed:
+                        copy["deferred"] = True
+                        copy["nbytes"] = np.dtype(np.int64).itemsize
                     self._copies[agents[member]].append((copy, output, position if self.layout.agent_axis else 0))
+
+    def _add_packed(
+        self,
+        name: str,
+        mode: int,
+        agents: Sequence[int],
+        specs: Sequence[SpaceSpec],
+        columns: Sequence[list[Column]],
+        lag: int,
+    ) -> None:
+        leaves = []
+        for number, leaf in enumerate(specs[0].leaves):
+            copies = np.zeros((len(agents), 1), arrays.COPY)
+            for member, agent in enumerate(agents):
+                copies[member] = self._copy(agent, columns[member][number], mode, None, lag)
+                self._add_mask_parts(copies[member], specs[member], number)
+            leaves.append(PackedLeaf(_batch_dtype(specs[0], number), leaf.shape, copies))
+        self.packed[name] = PackedField(_NEXT_OF[name], specs[0], mode, leaves)
+
+    def _add_mask_parts(self, copy: np.ndarray, spec: SpaceSpec | None, leaf: int) -> None:
+        if isinstance(spec, MaskSpec):
+            copy["first_part"] = len(self.mask_parts)
+            self.mask_parts += spec.parts[leaf]
+            copy["end_part"] = len(self.mask_parts)
 
     def _copy(self, agent: int, column: Column, mode: int, frames: int | None, lag: int) -> np.ndarray:
         stored = self.reader.arrays.columns[agent]
-        copy = np.zeros((), kernel.COPY)
+        copy = np.zeros((), arrays.COPY)
         copy["mode"] = mode
         copy["source"] = stored[column.number]["address"]
         copy["stride"] = stored[column.number]["stride"]
         copy["nbytes"] = stored[column.number]["nbytes"]
+        copy["in_record"] = column.table is self.schema.records[agent]
         copy["frames"] = 1 if frames is None else frames
         copy["lag"] = lag
-        if self.request.relabels and mode == kernel.OBSERVATIONS and column.leaf.path[:1] == ("desired_goal",):
+        if self.request.relabels and mode == arrays.OBSERVATIONS and column.leaf.path[:1] == ("desired_goal",):
             achieved = self.schema.columns_of(agent, "obs", "achieved_goal")
             (twin,) = (other for other in achieved if other.leaf.path[1:] == column.leaf.path[1:])
             copy["goal_source"] = stored[twin.number]["address"]
             copy["goal_stride"] = stored[twin.number]["stride"]
-        elif mode == kernel.OBSERVATIONS and frames in (None, 1) and not lag:
-            copy["mode"] = kernel.ONE_ROW
-        elif mode == kernel.MASK:
+        elif mode == arrays.OBSERVATIONS and frames in (None, 1) and not lag:
+            copy["mode"] = arrays.ONE_ROW
+        elif mode == arrays.MASK:
             copy["nbytes"] = math.prod(column.leaf.shape)
             copy["code"] = number_code(column.leaf.dtype)
-        if _is_large(column, mode) and not column.table.compressed:
-            copy["deferred"] = True
-            copy["nbytes"] = np.dtype(np.int64).itemsize
         return copy
+
+
+def _batch_dtype(spec: SpaceSpec, leaf: int) -> np.dtype:
+    return spec.batch_dtypes[leaf] if isinstance(spec, MaskSpec) else spec.leaves[leaf].dtype
 
 
 def _form(spec: SpaceSpec | None) -> object:
@@ -242,4 +301,4 @@ def _form(spec: SpaceSpec | None) -> object:
 
 
 def _is_large(column: Column, mode: int) -> bool:
-    return column.leaf.nbytes > LARGE and mode != kernel.MASK
+    return column.leaf.nbytes > LARGE and mode != arrays.MASK

@@ -7,17 +7,22 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from marl_replay.batch import FIELDS, BlockLayout, ByAgent, Device, FieldValues
+from marl_replay.batch import FIELDS, BlockLayout, ByAgent, Device, FieldValues, Packed, recycled_empty
 from marl_replay.common import limit_exceeded_by, size_in_words
-from marl_replay.sampling.gather import kernel
+from marl_replay.sampling.gather.arrays import MASK, MASK_PART, ONE_ROW, PLACE, Offsets, PlanArrays
+from marl_replay.sampling.gather.frames import copy_frames
+from marl_replay.sampling.gather.kernel import LARGEST_CHUNK, gather
 from marl_replay.sampling.gather.large import LARGE_COPY, LargeCopies, copy_large
+from marl_replay.sampling.gather.masks import copy_masks
+from marl_replay.sampling.gather.naming import name_cells
 from marl_replay.sampling.gather.outputs import BatchOutputs, Indirect, Part
-from marl_replay.sampling.options import lookback_of
+from marl_replay.sampling.gather.packing import pack
 from marl_replay.sampling.picks import PICK, Picks
-from marl_replay.schema import HEADER, Tree
+from marl_replay.schema import FREE, HEADER, Tree
 
 _MOST_PREFETCHED = 768  # Bytes on either side of a row. Beyond, the processor sees the pattern by itself.
-_LINES_IN_FLIGHT = 128  # Per chunk. Of many more prefetches at once, the processor drops some.
+_LINES_IN_FLIGHT = 64  # Per chunk. Of many more prefetches at once, the processor drops some.
+_NO_PLACES = np.empty((0, 0), PLACE)
 _NOT_GATHERED = frozenset(["weight", "agent_index", "team_first", "return_to_go", "relabeled"])
 
 Block: TypeAlias = tuple[np.ndarray, Any, Any]
@@ -25,7 +30,7 @@ Block: TypeAlias = tuple[np.ndarray, Any, Any]
 
 
 class GatherPlan:
-    """Everything that can be worked out before the picks are known. A batch is then one block and one run of copies.
+    """Everything that can be worked out before the picks are known. A batch is then one block and a few kernels.
 
     Args:
         shape: the batch's cells: `(B,)`, `(B, time)`, or `()` for one lane's latest.
@@ -39,11 +44,16 @@ class GatherPlan:
         """Whether `fill` leaves no field for its caller."""
         self._device = device
         self._reader = outputs.reader
+        self._empty = recycled_empty if outputs.request.packs else np.empty
         shapes = [out.agents + shape[: 1 if out.per_draw else 2] + out.shape for out in outputs.outputs]
         self._block = BlockLayout(shapes, [out.dtype for out in outputs.outputs])
         self.nbytes = self._block.nbytes
-        pools = 1 if outputs.layout.joint else len(outputs.positions)
-        _check_size(shape, self._block.nbytes + pools * math.prod(shape) * PICK.itemsize)
+        modes = outputs.copies["mode"]
+        of_record = (modes == ONE_ROW) & (outputs.copies["in_record"] != 0)
+        of_mask = modes == MASK
+        of_frames = (modes != 0) & ~of_record & ~of_mask
+        self._needs_places = bool(of_frames.any() or of_mask.any() or outputs.packed)
+        _check_size(shape, self._block.nbytes + math.prod(shape) * self._nbytes_beside_block())
 
         # Most fields are one array. These are taken from the block in one go, and the others are put together.
         plain = {name: parts[0].outputs[0] for name, parts in outputs.fields.items() if _is_one_array(parts)}
@@ -56,36 +66,53 @@ class GatherPlan:
         largest = max(column.leaf.nbytes for agent in outputs.agents for column in outputs.schema.columns[agent])
         blank = np.zeros(largest + HEADER.itemsize, np.uint8)
         owners = (blank, *self._reader.arrays.owners)
-        self._arrays = self._plan_arrays(owners, plain)
+        copies = self._copies_with_targets()
+        self._arrays = self._plan_arrays(owners, plain, _chosen(copies, of_record))
+        self._frame_copies = _chosen(copies, of_frames)
+        self._mask_copies = _chosen(copies, of_mask)
         self._compressed = [leaf for leaf in outputs.indirect if leaf.tables[0].compressed]
         large = [leaf for leaf in outputs.indirect if not leaf.tables[0].compressed]
         self._large = LargeCopies(*owners, jobs=self._large_jobs(large), cells=math.prod(shape)) if large else None
 
-    def _plan_arrays(self, owners: tuple[np.ndarray, ...], plain: dict[str, int]) -> kernel.PlanArrays:
+    def _nbytes_beside_block(self) -> int:
+        """For one cell: its picks, its places, and the packed fields once both twins have been read."""
         outputs = self.outputs
-        layout = outputs.layout
+        pools = 1 if outputs.layout.joint else len(outputs.positions)
+        places = len(outputs.positions) * self._needs_places
+        leaves = [leaf for field in outputs.packed.values() for leaf in field.leaves]
+        frames = sum(int(leaf.copies["nbytes"][: len(outputs.positions)].sum()) for leaf in leaves)
+        return pools * PICK.itemsize + places * PLACE.itemsize + 3 * frames
+
+    def _copies_with_targets(self) -> np.ndarray:
+        outputs = self.outputs
         copies = outputs.copies.copy()
         output, position = np.moveaxis(outputs.targets, -1, 0)
         nbytes_per_agent = math.prod(self.shape) * copies["nbytes"] * copies["frames"]
         copies["target"] = np.array(self._block.offsets)[output] + position * nbytes_per_agent
+        return copies
 
-        offsets = dict.fromkeys(kernel.Offsets.__annotations__, -1)
+    def _plan_arrays(self, owners: tuple[np.ndarray, ...], plain: dict[str, int], copies: np.ndarray) -> PlanArrays:
+        outputs = self.outputs
+        layout = outputs.layout
+        offsets = dict.fromkeys(Offsets.__annotations__, -1)
         offsets.update({name.lstrip("_"): self._block.offsets[output] for name, output in plain.items()})
         record = outputs.schema.records[outputs.agents[0]]
-        lookback = max(lookback_of(outputs.options, agent) for agent in layout.agents)
-        reach_back = min(record.offset("header") + lookback * record.dtype.itemsize, _MOST_PREFETCHED)
+        reach_back = min(record.offset("header"), _MOST_PREFETCHED)
         reach_on = min(layout.n_step * record.dtype.itemsize, _MOST_PREFETCHED)
+        if "obs" in outputs.packed:  # Only the header is needed now. The rest is read later, and in order.
+            reach_back = 0
+            reach_on = HEADER.itemsize
         lines_per_cell = (reach_back + reach_on + 126) // 64
         lowest = min(outputs.agents)
         member_of = np.zeros(max(outputs.agents) + 1 - lowest, np.int64)
         member_of[np.subtract(outputs.agents, lowest)] = range(len(outputs.agents))
-        return kernel.PlanArrays(
+        return PlanArrays(
             *owners,
-            copies=copies,
+            record_copies=copies,
             member_of=member_of,
             lowest_agent=lowest,
-            mask_parts=np.array(list(map(tuple, outputs.mask_parts)), kernel.MASK_PART),
-            offsets=kernel.Offsets(**{name: offsets[name] for name in kernel.Offsets.__annotations__}),
+            mask_parts=np.array(list(map(tuple, outputs.mask_parts)), MASK_PART),
+            offsets=Offsets(**{name: offsets[name] for name in Offsets.__annotations__}),
             agents=np.array(outputs.agents[: len(outputs.positions)], np.int64),
             draws=math.prod(self.shape[:1]),
             time=self.time,
@@ -98,7 +125,8 @@ class GatherPlan:
             gamma=outputs.options["gamma"],
             reach_back=reach_back,
             reach_on=reach_on,
-            chunk=min(_LINES_IN_FLIGHT // lines_per_cell, kernel.LARGEST_CHUNK),
+            has_free_masks=any(free == FREE for _, free in outputs.mask_parts),
+            chunk=min(_LINES_IN_FLIGHT // lines_per_cell, LARGEST_CHUNK),
             blank=owners[0].ctypes.data,
         )
 
@@ -119,17 +147,31 @@ class GatherPlan:
     def new_block(self) -> Block:
         device = self._device
         staged = None if device is None or device.on_host else device.new_block(self._block.nbytes)
-        memory = np.empty(self._block.nbytes, np.uint8) if staged is None else staged.numpy()
+        memory = self._empty((self._block.nbytes,), np.uint8) if staged is None else staged.numpy()
         return memory, self._block.cut(memory), staged
 
-    def fill(self, block: Block, picks: Picks, cells: Picks, goals: np.ndarray, first_draw: int = 0) -> None:
-        """Copy the draws from `first_draw` on. With compressed values, they must be all."""
+    def fill(
+        self, block: Block, picks: Picks, cells: Picks, goals: np.ndarray, first_draw: int = 0
+    ) -> dict[str, Packed]:
+        """Copy the draws from `first_draw` on, and return the packed fields. Those and compressed ones need all."""
         memory, arrays, _ = block
-        kernel.gather.run(self._reader.arrays, self._arrays, picks, cells, goals, first_draw, memory, arrays)
+        rings = self._reader.arrays
+        places = self._empty((len(self.outputs.positions), cells.shape[1]), PLACE) if self._needs_places else _NO_PLACES
+        gather.run(rings, self._arrays, picks, cells, first_draw, places, memory, arrays)
+        if len(self.shape) == 2:
+            name_cells.run(rings, self._arrays, picks, cells, first_draw, memory, arrays)
+        if not self._needs_places:
+            return {}
+        first_cell = first_draw * self.time
+        if self._frame_copies.size:
+            copy_frames.run(rings, self._arrays, self._frame_copies, cells, goals, first_cell, places, memory, arrays)
+        if self._mask_copies.size:
+            copy_masks.run(self._arrays, self._mask_copies, first_cell, places, memory, arrays)
         if self._large is not None:
-            copy_large.run(self._large, first_draw * self.time, cells.shape[1], memory, arrays)
+            copy_large.run(self._large, first_cell, cells.shape[1], memory, arrays)
         for leaf in self._compressed:
             self._expand(leaf, arrays[leaf.places], arrays[leaf.values])
+        return pack(self.outputs, self._arrays, cells, places, self.shape, self._device) if self.outputs.packed else {}
 
     def plain_fields(self, block: Block) -> dict[str, np.ndarray]:
         """The fields that are one array. They may be changed until `values` is called."""
@@ -168,6 +210,13 @@ class GatherPlan:
             for place, position in enumerate(part.positions):
                 by_agent[members[position].name] = build(part, [arrays[out][place, ...] for out in part.outputs])
         return by_agent
+
+
+def _chosen(copies: np.ndarray, is_chosen: np.ndarray) -> np.ndarray:
+    """Each member's chosen copies, in their order. Zeros fill up where a member has fewer than others."""
+    chosen = np.zeros((len(copies), is_chosen.sum(1).max()), copies.dtype)
+    chosen[np.arange(chosen.shape[1]) < is_chosen.sum(1, keepdims=True)] = copies[is_chosen]
+    return chosen
 
 
 def _check_size(shape: tuple[int, ...], nbytes: int) -> None:
