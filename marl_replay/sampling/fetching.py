@@ -20,12 +20,13 @@ from marl_replay.sampling.picks import Picks
 from marl_replay.sampling.randomness import RandomStream
 from marl_replay.sampling.return_to_go import sum_to_life_end
 from marl_replay.sampling.spans import ring_of
+from marl_replay.schema import Schema
 
 _STEPS = Request()
 _LATEST = Request(has_steps=False)
 _MOST_PLANS = 256
 _FEW_PICKS = 1 << 18
-_LEAST_PACKED_NBYTES = 1 << 20  # For a smaller batch of episodes, packing takes more time than it saves.
+_LEAST_PACKED_NBYTES = 1 << 21  # For a smaller batch of episodes, packing takes more time than it saves.
 
 
 class Fetcher:
@@ -55,8 +56,7 @@ class Fetcher:
         """The steps of all pools that were drawn or rolled out so far, without padding and burn-in."""
         self.few_cells = _FEW_PICKS // drawable.pools
         self._schema = self._reader.schema
-        numbers = [self._schema.numbers[agent] for agent in layout.agents[: None if layout.agent_axis else 1]]
-        self._nbytes_of_rows = sum(column.leaf.nbytes for number in numbers for column in self._schema.columns[number])
+        self._nbytes_of_rows = _nbytes_of_rows(self._schema, layout)
         self._outputs: dict[tuple[Request, bool], BatchOutputs] = {}
         self._plans: dict[tuple[object, ...], GatherPlan] = {}
         first_plan = self._plan((1,), _STEPS)  # Agents that cannot be pooled are refused now.
@@ -261,3 +261,10 @@ class Fetcher:
             with_agent_index = self._is_listed and request.has_steps
             self._outputs[key] = BatchOutputs(self._reader, layout, self._options, request, with_agent_index)
         return self._outputs[key]
+
+
+def _nbytes_of_rows(schema: Schema, layout: BatchLayout) -> int:
+    """What the store holds of one cell, for the whole agent axis."""
+    agents = layout.agents if layout.agent_axis else layout.agents[:1]
+    numbers = {schema.numbers[agent] for agent in agents}
+    return sum(own.dtype.itemsize * (own.shared or len(numbers.intersection(own.agents))) for own in schema.tables)

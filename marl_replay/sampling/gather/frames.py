@@ -7,6 +7,7 @@ from marl_replay.sampling.goals import ByCell
 from marl_replay.sampling.picks import Picks
 
 _CELLS_AHEAD = 8
+_MOST_PREFETCHED = 1024  # Bytes of a frame. Beyond, the processor sees the pattern by itself.
 
 
 @long_kernel
@@ -40,7 +41,8 @@ def copy_frames(
                 ahead = places[position, unsigned(min(i + _CELLS_AHEAD, places.shape[1] - 1))]
                 newest = copies[unsigned(ahead.member), number].source + (ahead.row - lag) * own.stride
                 for frame in range(0 if deferred or at_next else frames):
-                    prefetch(newest - frame * own.stride)
+                    for offset in range(0, min(nbytes, _MOST_PREFETCHED), 64):
+                        prefetch(newest - frame * own.stride + offset)
                 source = own.source
                 stride = own.stride
                 if own.goal_source and len(goals) and goals[position, i] >= 0:  # Every frame is the goal.
