@@ -29,6 +29,7 @@ PARTS = {
     **dict.fromkeys(("real_steps", "real_batches"), "adding"),
     "recorders": "recorders",
     "classic": "classic",
+    "checkpoints": "checkpoints",
     **dict.fromkeys(("add", "recording", "saving", "first_batch"), "writing"),
     **dict.fromkeys(("arrays", "mixing", "simulator"), "offline"),
     **dict.fromkeys(("sb3", "torchrl", "agilerl"), "trainers"),

@@ -124,6 +124,16 @@ def copy(target: int, source: int, size: int) -> None:
         memcpy(target, source, size)
 
 
+@helper
+def clear(target: int, size: int) -> None:
+    """`memset` to zero, without the call for one number."""
+    if size == 4 or size == 8:
+        store_i32(target, 0)
+        store_i32(target + size - 4, 0)
+    else:
+        memset(target, 0, size)
+
+
 @intrinsic
 def prefetch(_: Any, address: Any) -> Any:
     """Ask the processor to fetch a cache line. It is only a hint, so any address is harmless."""

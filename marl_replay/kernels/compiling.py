@@ -25,6 +25,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # Kernels allocate nothing, so they go without numba's reference counting.
 _OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True, "boundscheck": CHECKED}
+_HELPER_OPTIONS = {**_OPTIONS, "no_cpython_wrapper": True}
 _MANY_ITEMS = 1 << 15
 _IMPORT = re.compile(r"^from (marl_replay\.[\w.]+) import (\([^)]*\)|.*)", re.MULTILINE)
 
@@ -94,20 +95,19 @@ def long_kernel(function: Callable[_Parameters, _Result]) -> Kernel[_Parameters,
 
 def helper(function: _Function) -> _Function:
     """Compile a function into the kernels that call it. Python cannot call it."""
-    options = {**_OPTIONS, "forceinline": True, "no_cpython_wrapper": True}
-    compiled: Any = numba.njit(**options)(function)
+    compiled: Any = numba.njit(forceinline=True, **_HELPER_OPTIONS)(function)
     return compiled
 
 
 def part_of_kernel(function: _Function) -> _Function:
     """A helper that is compiled only within its caller. Otherwise the long helpers that it calls are compiled again."""
-    compiled: Any = numba.njit(inline="always", no_cpython_wrapper=True, **_OPTIONS)(function)
+    compiled: Any = numba.njit(inline="always", **_HELPER_OPTIONS)(function)
     return compiled
 
 
 def large_helper(function: _Function) -> _Function:
     """A helper that is called, not copied to each place that uses it, which would take long to compile."""
-    compiled: Any = numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function)
+    compiled: Any = numba.njit(**_HELPER_OPTIONS)(function)
     return compiled
 
 

@@ -26,7 +26,8 @@ _error_occurred: Any = types.ExternalFunction("PyErr_Occurred", types.int64())
 _clear_error: Any = types.ExternalFunction("PyErr_Clear", types.void())
 
 _INT64 = number_code(np.dtype(np.int64))
-_NUMBER_TYPES = [float, *dict.fromkeys(np.dtype(char).type for char in "fdl?bBiqhHILQe")]  # The commonest first.
+_NUMBER_TYPES: list[type] = [float, *dict.fromkeys(np.dtype(char).type for char in "fdl?bBiqhHILQe")]
+"""The commonest first."""
 
 
 class Known(Bound):

@@ -8,6 +8,7 @@ import numpy as np
 from marl_replay.kernels import (
     Strided,
     address_of,
+    clear,
     copy,
     fence,
     helper,
@@ -16,14 +17,13 @@ from marl_replay.kernels import (
     memcpy,
     memset,
     part_of_kernel,
-    prefetch,
-    record_reader,
     store_i32,
     unsigned,
 )
 from marl_replay.rings.owners import ALL_TAKEN, give_back, take
 from marl_replay.rings.pending import AMEND, BEGIN, CHAIN, CLEAR, END, RESUME, PendingArrays, PendingWrites, no_episode
-from marl_replay.rings.rows import CURSOR, RingArrays, position_of
+from marl_replay.rings.rows import CURSOR, RingArrays, prefetch_next_row, writable_header_at
+from marl_replay.rings.steady import append_steady_rows, is_steady
 from marl_replay.schema import (
     ACTED_BEFORE,
     EPISODE_NUMBER,
@@ -47,7 +47,6 @@ _FAULTS = 8
 
 _CURSOR_NBYTES = CURSOR.itemsize
 _HEADER_NBYTES = HEADER.itemsize
-_writable_header_at = record_reader(HEADER, writes=True)
 
 
 def explain(pending: PendingWrites, code: int) -> ValueError:
@@ -94,32 +93,6 @@ def find_fault(cursors: np.ndarray, pending: PendingArrays, write: int, turn_bas
 
 
 @helper
-def _copy_value(target: int, source: int, nbytes: int) -> None:
-    """`copy`, without the call for longer values too."""
-    if 96 < nbytes <= 192:
-        memcpy(target, source, 96)
-        memcpy(target + nbytes - 96, source + nbytes - 96, 96)
-    else:
-        copy(target, source, nbytes)
-
-
-@helper
-def _clear(target: int, nbytes: int) -> None:
-    """`memset`, without the call for one number."""
-    if nbytes == 4 or nbytes == 8:
-        store_i32(target, 0)
-        store_i32(target + nbytes - 4, 0)
-    else:
-        memset(target, 0, nbytes)
-
-
-@helper
-def _prefetch_next_row(header: int) -> None:
-    for offset in (64, 128, 192):
-        prefetch(header + offset)
-
-
-@helper
 def _append_rows(rings: RingArrays, cursors: np.ndarray, pending: PendingArrays, write: int, turn_based: bool) -> None:
     """Complete each agent's newest row as a step, if it acted, and give it a new row. `cursors` are the lane's."""
     columns = rings.columns
@@ -150,7 +123,7 @@ def _append_rows(rings: RingArrays, cursors: np.ndarray, pending: PendingArrays,
         has_acted = cursor.acted != 0 and operation != BEGIN
         age = 0 if given and not ended else -1  # Of the new row. With -1 it stays empty.
 
-        header = _writable_header_at(headers + newest * stride)
+        header = writable_header_at(headers + newest * stride)
         if acts:
             header.reward = pending.reward[write, agent]
             header.is_step = True
@@ -163,7 +136,7 @@ def _append_rows(rings: RingArrays, cursors: np.ndarray, pending: PendingArrays,
         elif alive and not stepping and not (operation == END and pending.given[write, agent]):
             if header.age > 0:
                 before = newest - 1 if newest > start else newest + ring_size - 1
-                _writable_header_at(headers + before * stride).truncated = True
+                writable_header_at(headers + before * stride).truncated = True
             alive = False
         cursor.alive = alive or age == 0
         cursor.acted = has_acted
@@ -171,7 +144,7 @@ def _append_rows(rings: RingArrays, cursors: np.ndarray, pending: PendingArrays,
             continue
 
         address = headers + new * stride
-        header = _writable_header_at(address)
+        header = writable_header_at(address)
         if head - cursor.tail == ring_size:  # Withdraw the oldest row before overwriting it.
             if header.is_step:
                 steps_lost += 1
@@ -194,77 +167,14 @@ def _append_rows(rings: RingArrays, cursors: np.ndarray, pending: PendingArrays,
             elif role == EPISODE_NUMBER:
                 store_i32(target, lane.episodes)
             elif has_old_values and role != SHARED:
-                _clear(target, nbytes)
+                clear(target, nbytes)
         memset(address, 0, _HEADER_NBYTES)
         header.age = max(age, 0)
         header.status = (age >= 0) * OBSERVED + has_acted * ACTED_BEFORE
         cursor.head = head + 1
-        _prefetch_next_row(address)
+        prefetch_next_row(address)
     lane.steps_held += steps_added - steps_lost if turn_based else min(steps_added, 1) - min(steps_lost, 1)
     lane.steps_ever += steps_added if turn_based else min(steps_added, 1)
-
-
-@helper
-def _all_go_on(cursors: np.ndarray, pending: PendingArrays, write: int) -> bool:
-    all_go_on = True
-    for agent in range(len(cursors)):
-        ends = pending.terminated[write, agent] | pending.truncated[write, agent]
-        all_go_on &= (cursors[agent].alive != 0) & pending.given[write, agent] & (not ends)
-    return all_go_on
-
-
-@helper
-def _append_in_step(rings: RingArrays, cursors: np.ndarray, pending: PendingArrays, write: int) -> None:
-    """`_append_rows` for a parallel lane in which all agents act and go on. It saves a third of the time."""
-    lane = cursors[0]
-    head = lane.head
-    tail = lane.tail
-    new = position_of(lane, rings.ring_size, head)
-    newest = position_of(lane, rings.ring_size, head - 1)
-    is_full = head - tail == rings.ring_size
-    if is_full:  # Withdraw the oldest rows before overwriting them.
-        origin = tail + 1 if tail + 1 - lane.origin == rings.ring_size else lane.origin
-        has_lost_step = False
-        after_lost_step = rings.after_lost_step[unsigned(pending.lane[write])]
-        for agent in range(len(cursors)):
-            headers = rings.columns[agent, 0]
-            if _writable_header_at(headers.address + new * headers.stride).is_step:
-                has_lost_step = True
-                after_lost_step[agent] = tail + 1
-        lane.steps_held -= has_lost_step
-        fence()
-        lane.tail = tail + 1
-        fence()
-        for agent in range(len(cursors)):
-            cursors[agent].tail = tail + 1
-            cursors[agent].origin = origin
-        fence()
-
-    values = pending.address + write * pending.nbytes
-    for number in range(1, rings.columns.shape[1]):
-        for agent in range(len(cursors)):
-            column = rings.columns[agent, number]
-            target = column.address + new * column.stride
-            if column.role == WITH_STEP:
-                _clear(target, column.nbytes)
-                target = column.address + newest * column.stride
-            if column.role != SHARED or agent == 0:
-                _copy_value(target, values + column.pending_offset, column.nbytes)
-
-    for agent in range(len(cursors)):
-        headers = rings.columns[agent, 0]
-        step = _writable_header_at(headers.address + newest * headers.stride)
-        step.reward = pending.reward[write, agent]
-        step.is_step = True
-        address = headers.address + new * headers.stride
-        memset(address, 0, _HEADER_NBYTES)
-        _writable_header_at(address).age = min(step.age + 1, MAX_AGE)
-        _writable_header_at(address).status = OBSERVED + ACTED_BEFORE
-        cursors[agent].acted = True
-        cursors[agent].head = head + 1
-        _prefetch_next_row(address)
-    lane.steps_held += 1
-    lane.steps_ever += 1
 
 
 @helper
@@ -278,43 +188,38 @@ def advance_sequences(rings: RingArrays, lanes: Strided) -> None:
 
 
 @part_of_kernel
-def apply(rings: RingArrays, pending: PendingArrays, writes: int) -> None:
-    """Change the rows and cursors. If that is cut short, it can be run again from the cursors that it began with."""
-    agents = rings.cursors.shape[1]
-    for write in range(writes):
-        operation = pending.operation[write]
-        cursors = rings.cursors[unsigned(pending.lane[write])]
-        if operation <= CHAIN and not rings.turn_based and _all_go_on(cursors, pending, write):
-            _append_in_step(rings, cursors, pending, write)
-            continue
-        if operation <= END or operation == RESUME:
-            _append_rows(rings, cursors, pending, write, rings.turn_based)
-            continue
-        # CLEAR and AMEND stand here, because as helpers they add a tenth to the first batch's compile time.
-        rings.lanes[unsigned(pending.lane[write])].amends += operation == AMEND
-        for agent in range(agents):
-            cursor = cursors[agent]
-            newest = cursor.head - 1
-            oldest = max(cursor.floor, cursor.tail)
-            cursor.floor = max(newest, 0) if operation == CLEAR else cursor.floor
-            fence()
-            if operation == CLEAR:
-                headers = rings.columns[agent, 0]
-                for count in range(oldest, newest):
-                    position = cursor.start + (count - cursor.origin) % rings.ring_size
-                    _writable_header_at(headers.address + position * headers.stride).is_step = False
-                cursor.steps_held = 0
-            elif pending.given[write, agent]:
-                position = cursor.start + (newest - cursor.origin) % rings.ring_size
-                for column in rings.columns[agent]:
-                    if column.role == WITH_OBSERVATION:
-                        source = pending.address + write * pending.nbytes + column.pending_offset
-                        memcpy(column.address + position * column.stride, source, column.nbytes)
+def apply(rings: RingArrays, pending: PendingArrays, write: int) -> None:
+    """Change a lane's rows and cursors. If that is cut short, it can be run again from the cursors it began with."""
+    operation = pending.operation[write]
+    cursors = rings.cursors[unsigned(pending.lane[write])]
+    if operation <= END or operation == RESUME:
+        _append_rows(rings, cursors, pending, write, rings.turn_based)
+        return
+    # CLEAR and AMEND stand here, because as helpers they add a tenth to the first batch's compile time.
+    rings.lanes[unsigned(pending.lane[write])].amends += operation == AMEND
+    for agent in range(len(cursors)):
+        cursor = cursors[agent]
+        newest = cursor.head - 1
+        oldest = max(cursor.floor, cursor.tail)
+        cursor.floor = max(newest, 0) if operation == CLEAR else cursor.floor
+        fence()
+        if operation == CLEAR:
+            headers = rings.columns[agent, 0]
+            for count in range(oldest, newest):
+                position = cursor.start + (count - cursor.origin) % rings.ring_size
+                writable_header_at(headers.address + position * headers.stride).is_step = False
+            cursor.steps_held = 0
+        elif pending.given[write, agent]:
+            position = cursor.start + (newest - cursor.origin) % rings.ring_size
+            for column in rings.columns[agent]:
+                if column.role == WITH_OBSERVATION:
+                    source = pending.address + write * pending.nbytes + column.pending_offset
+                    memcpy(column.address + position * column.stride, source, column.nbytes)
 
 
-@kernel
-def commit(rings: RingArrays, pending: PendingArrays, writes: int) -> int:
-    """Apply the first `writes` pending writes, each to a lane of its own."""
+@part_of_kernel
+def _open(rings: RingArrays, pending: PendingArrays, writes: int) -> int:
+    """Take the lanes, check the writes and announce the change. Returns 0, or what the commit refuses."""
     lanes = pending.lane[:writes]
     busy = take(rings, lanes, pending.token)
     if busy != ALL_TAKEN:
@@ -334,9 +239,39 @@ def commit(rings: RingArrays, pending: PendingArrays, writes: int) -> int:
             state.slot = lane
             memcpy(address_of(rings.journal[lane]), address_of(rings.cursors[lane]), agents * _CURSOR_NBYTES)
             memcpy(address_of(rings.stage[lane]), pending.address + write * pending.nbytes, pending.nbytes)
-
     advance_sequences(rings, lanes)
-    apply(rings, pending, writes)
+    return 0
+
+
+@part_of_kernel
+def _close(rings: RingArrays, pending: PendingArrays, writes: int) -> None:
+    lanes = pending.lane[:writes]
     advance_sequences(rings, lanes)
     give_back(rings, lanes, pending.token)
+
+
+@kernel
+def commit(rings: RingArrays, pending: PendingArrays, writes: int) -> int:
+    """Apply the first `writes` pending writes, each to a lane of its own."""
+    refused = _open(rings, pending, writes)
+    if refused:
+        return refused
+    for write in range(writes):
+        apply(rings, pending, write)
+    _close(rings, pending, writes)
+    return 0
+
+
+@kernel
+def commit_many(rings: RingArrays, pending: PendingArrays, writes: int) -> int:
+    """`commit`, but faster for many lanes. It is a kernel of its own, so that only those who have many compile it."""
+    refused = _open(rings, pending, writes)
+    if refused:
+        return refused
+    for write in range(writes):
+        if is_steady(rings, pending, write):
+            append_steady_rows(rings, pending, write)
+        else:
+            apply(rings, pending, write)
+    _close(rings, pending, writes)
     return 0

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from marl_replay.kernels import NO, Strided, fence, kernel, signed
+from marl_replay.kernels import NO, Strided, fence, kernel
 from marl_replay.rings.commit import advance_sequences, apply
 from marl_replay.rings.owners import KEPT, replace_owner
 from marl_replay.rings.pending import PendingArrays, PendingWrites
@@ -51,7 +51,8 @@ def _redo(rings: RingArrays, pending: PendingArrays, lanes: Strided) -> None:
         fence()
         for agent in range(rings.cursors.shape[1]):
             rings.cursors[lane, agent] = rings.journal[lane, agent]
-    apply(rings, pending, signed(len(lanes)))
+    for write in range(len(lanes)):
+        apply(rings, pending, write)
 
 
 @kernel

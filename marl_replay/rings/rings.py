@@ -14,7 +14,7 @@ from gymnasium import spaces
 
 from marl_replay.common import is_within_another_call, new_lock
 from marl_replay.rings.backend import Backend
-from marl_replay.rings.commit import commit, explain
+from marl_replay.rings.commit import commit, commit_many, explain
 from marl_replay.rings.owners import (
     ALL_TAKEN,
     FIRST_WRITE,
@@ -41,6 +41,7 @@ _Masks = Callable[[], Mapping[Agent, spaces.Space]]
 _NOTHING_TO_SETTLE = contextlib.nullcontext()
 _INT64 = np.dtype(np.int64)
 _PAUSE_SECONDS = 1e-4
+_MANY_LANES = 4
 _IN_ANOTHER_CALL = (
     "A signal handler or a callback cannot write to a store in the middle of another call that writes to it. "
     "Set a flag there, and write afterwards. Nothing was stored."
@@ -245,7 +246,7 @@ class Rings(RingView):
             if self.storages.by_table:
                 fault = self._commit_compressed(writer, writes)
             else:
-                fault = commit.run(self.arrays, writer.staged, writes)
+                fault = (commit if writes < _MANY_LANES else commit_many).run(self.arrays, writer.staged, writes)
             if not fault:
                 return
             if fault > 0:

@@ -24,6 +24,7 @@ from marl_replay.kernels import (
     copy,
     helper,
     kernel,
+    prefetch,
     record_reader,
     unsigned,
 )
@@ -95,6 +96,7 @@ class RingArrays(Bound):
 
 
 header_at = record_reader(HEADER, writes=False)
+writable_header_at = record_reader(HEADER, writes=True)
 
 
 def rows_between(agent: int, lane: int, start: int, stop: int) -> Rows:
@@ -124,6 +126,13 @@ def header_address(rings: RingArrays, lane: int, agent: int, count: int) -> int:
 def header_of(rings: RingArrays, lane: int, agent: int, count: int) -> Record:
     """The header of a held row."""
     return header_at(header_address(rings, lane, agent, count))
+
+
+@helper
+def prefetch_next_row(header: int) -> None:
+    """For the write after the one that has filled this header."""
+    for offset in (64, 128, 192):
+        prefetch(header + offset)
 
 
 @helper

@@ -82,6 +82,7 @@ _NODE = np.dtype(
     ],
     align=True,
 )
+_WORDS_PER_NODE = _NODE.itemsize // 8
 FIELD = np.dtype([("first", np.int64), ("stop", np.int64)], align=True)
 """The nodes of its forms."""
 Fields: TypeAlias = Annotated[np.ndarray, ArrayOf(FIELD)]
@@ -155,7 +156,7 @@ class LeafTableBuilder:
             else:
                 self._add(child, number, position)
         node = (kind, len(self._nodes), parent, key, len(form))
-        self._nodes[number] = node + (0,) * (len(_NODE) - len(node))
+        self._nodes[number] = node + (0,) * (_WORDS_PER_NODE - len(node))
 
     def _leaf(self, place: Place) -> Sequence[int]:
         """A node's words from `size` on."""
@@ -263,6 +264,13 @@ def _put_leaf(table: LeafTable, node: Record, value: int, first_row: int, rows: 
         return False
     given_nbytes = node.size * size_of_number(code)
     nbytes = node.size * size_of_number(node.code)
+    needs_look = code != node.code or code == _BOOL or node.is_choice or node.highest
+    if not needs_look and given_rows == rows and node.copies == 1:
+        target = node.target + first_row * node.stride
+        stride = node.stride
+        for row in range(abs(rows)):
+            copy(target + row * stride, data + row * nbytes, nbytes)
+        return True
     for row in range(abs(rows)):
         target = node.target + (first_row + row) * node.stride
         source = data + (row if given_rows == rows else table.chosen[row]) * given_nbytes
