@@ -137,7 +137,7 @@ class MultiAgentBuffer(Adapter):
         team = parts_of(self._sampler)
         team.fetcher.check_size(size)
 
-        def fetch(picks: np.ndarray, _: None) -> Batch:
+        def fetch(picks: np.ndarray, _: np.ndarray | None) -> Batch:
             by_agent = picks.repeat(self.agents, 1)
             by_agent["agent"].reshape(size, self.agents)[:] = np.arange(self.agents)
             return self._each.steps(by_agent, None)

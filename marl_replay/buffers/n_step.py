@@ -1,6 +1,6 @@
 """The rollout storage of learners that train on windows of several processes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -10,8 +10,8 @@ from marl_replay.batch import Device, flatten
 from marl_replay.buffers.common import Adapter, Checker, draw_seed, tensors
 from marl_replay.common import cached_property, whole_number
 from marl_replay.errors import NotEnoughData
-from marl_replay.rings import ROW, read_time_first
-from marl_replay.sampling import AgentSampler, JointSampler, Sampler, parts_of
+from marl_replay.rings import ROW
+from marl_replay.sampling import AgentSampler, JointSampler, Sampler, TimeFirst, parts_of
 from marl_replay.schema import OBSERVED, Agent, Tree, array_space
 from marl_replay.store import Group, Store, field_view, header_view
 
@@ -87,13 +87,19 @@ class NStepBuffer(Adapter):
         size = whole_number("batch_size", batch_size, 1)
         steps = whole_number("num_steps", num_steps, 1)
         own = parts_of(self._sampler)
-        own.fetcher.check_size(size, steps)
+        if (size, steps) not in self._runs:
+            own.fetcher.check_size(size, steps)
         names = ("obs_batch", "action_batch", "reward_batch", "mask_batch")
         is_one_life = self._own and self._cursor("episodes") == 1
         by_time = own.drawable.reader.attempt(self._of_one_life if is_one_life else self._of_any_lives, size, steps)
         return dict(zip(names, tensors(self._device, *by_time), strict=True))
 
-    def _of_one_life(self, size: int, steps: int) -> list[np.ndarray]:
+    @cached_property
+    def _runs(self) -> dict[tuple[int, int], TimeFirst]:
+        """For the last batch size and number of steps."""
+        return {}
+
+    def _of_one_life(self, size: int, steps: int) -> Sequence[np.ndarray]:
         reader = parts_of(self._sampler).drawable.reader
         cursor = reader.cursors[0, 0]
         oldest = max(int(cursor["tail"]), int(cursor["floor"]))
@@ -101,9 +107,13 @@ class NStepBuffer(Adapter):
         if cursor["steps_ever"] < self.replay_initial or choices < 1:
             raise NotEnoughData("Not enough data!")
         starts = np.zeros(size, ROW)
-        starts["count"] = counts = oldest + self._random.integers(choices, size=size)
-        obs, action, mask = reader.schema.columns[0]
-        by_time = read_time_first(reader, counts, [(obs, steps + 1), (action, steps), (None, steps), (mask, steps)])
+        starts["count"] = counts = self._random.integers(oldest, oldest + choices, size)
+        if (size, steps) not in self._runs:
+            obs, action, mask = reader.schema.columns[0]
+            wanted = [(obs, steps + 1), (action, steps), (None, steps), (mask, steps)]
+            self._runs.clear()
+            self._runs[size, steps] = TimeFirst(self.num_processes, size, wanted)
+        by_time = self._runs[size, steps].read(reader, counts)
         reader.check(starts, ahead=steps)
         return by_time
 

@@ -59,7 +59,6 @@ from marl_replay.rings.rows import (
 )
 from marl_replay.rings.soundness import find_damage
 from marl_replay.rings.storage import ColumnStorage
-from marl_replay.rings.time_first import read_time_first
 from marl_replay.rings.transitions import AGENT_PLACES, COLUMN_PLACES, Transitions, write_transitions
 from marl_replay.rings.view import RingView
 from marl_replay.rings.writer import ThreadWriter
@@ -119,7 +118,6 @@ __all__ = [
     "no_episode",
     "pending_dtype",
     "position_of",
-    "read_time_first",
     "repair",
     "restore",
     "rewrite",

@@ -3,6 +3,7 @@
 from marl_replay.batch import Batch
 from marl_replay.sampling.episodes import count_episodes, list_episodes
 from marl_replay.sampling.fetching import Fetcher
+from marl_replay.sampling.gather import TimeFirst
 from marl_replay.sampling.goals import GoalFunction, Hindsight, ask, choose_goals_of_arrays
 from marl_replay.sampling.mix import Mix
 from marl_replay.sampling.options import DEFAULT_GAMMA, Options, checked_options, delay_of
@@ -46,6 +47,7 @@ __all__ = [
     "Shuffled",
     "Steps",
     "Subset",
+    "TimeFirst",
     "ask",
     "checked_options",
     "checked_update",

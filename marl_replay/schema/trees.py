@@ -12,6 +12,7 @@ Tree: TypeAlias = Any
 _SHORT_FLOATS = re.compile(r"bfloat16|float[468]_")
 """The dtypes of torch and JAX that NumPy itself lacks."""
 _ADDED_DTYPE = 2
+_CANNOT_CONVERT = (ValueError, TypeError, RuntimeError, AttributeError)
 _NUMBERS = frozenset([int, float, bool])
 
 
@@ -56,17 +57,32 @@ def as_plain(value: Any) -> Any:
     """
     kind = type(value)
     if kind is dict:
-        is_plain = _NUMBERS.issuperset(map(type, value.values()))
-        return value if is_plain else dict(zip(value, map(as_plain, value.values())))  # noqa: B905
+        return _as_plain_dict(value)
     try:
         if hasattr(value, "detach"):
-            return np.asarray(value.numpy(force=True), order="C") if value.ndim else value.item()
+            return _plain_tensor(value)
         if kind in _NUMBERS or value is None:
             return value
         if kind is tuple or (kind is list and not _NUMBERS.issuperset(map(type, value))):
             return kind(map(as_plain, value))
         if kind is list or hasattr(value, "__array__"):
             return np.asarray(to_numpy(value), order="C")
-    except (ValueError, TypeError, RuntimeError, AttributeError):
+    except _CANNOT_CONVERT:
         return value
     return as_plain(dict(value)) if isinstance(value, Mapping) else value
+
+
+def _as_plain_dict(value: dict[Any, Any]) -> dict[Any, Any]:
+    kinds = set(map(type, value.values()))
+    if kinds <= _NUMBERS:
+        return value
+    try:
+        if len(kinds) == 1 and hasattr(kinds.pop(), "detach"):
+            return {key: _plain_tensor(part) for key, part in value.items()}
+    except _CANNOT_CONVERT:
+        pass
+    return {key: as_plain(part) for key, part in value.items()}
+
+
+def _plain_tensor(tensor: Any) -> Any:
+    return np.asarray(tensor.numpy(force=True), order="C") if tensor.ndim else tensor.item()

@@ -96,8 +96,8 @@ def _stage_as_plain(writer: ThreadWriter, operation: int, lane: int, step: Step,
             agent: {key: as_plain(info[key]) for key in keys if key in info} if type(info) is dict else info
             for agent, info in infos.items()
         }
-    *dicts, extras, state = map(as_plain, (*step[:5], step.extras, state))
-    return stage_dicts.run(writer.dict_path, operation, lane, *dicts, infos, extras, state) != DECLINED
+    plain = (*map(as_plain, step[:5]), infos, as_plain(step.extras), as_plain(state))
+    return stage_dicts.run(writer.dict_path, operation, lane, *plain) != DECLINED
 
 
 def stage_step(pending: PendingWrites, write: int, lane: int, alive: list[int], step: Step) -> None:

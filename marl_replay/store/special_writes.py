@@ -68,11 +68,14 @@ def add_to_lanes(store: Store, steps: Mapping[int, Step]) -> None:
 
 
 def add_if_steady(store: Store, lane: int, ending: int, step: tuple[Any, ...]) -> bool:
-    """`Store.add` of a `Step`, if the fast path takes it as it is, so many lives end in it, and none begins."""
+    """`Store.add`, if the fast path takes the step as it is, so many lives end in it, and none begins.
+
+    `step` has the fields of a `Step`, and then the state.
+    """
     rings = store.rings
     writer = rings.writer()
     with writer.in_use:
-        if stage_dicts.run(writer.dict_path, ADD, lane, *step, None) != ending:
+        if stage_dicts.run(writer.dict_path, ADD, lane, *step) != ending:
             return False
         rings.commit(writer)
     return True

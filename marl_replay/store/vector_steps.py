@@ -41,8 +41,9 @@ class VectorSteps:
                 extras,
             )
             if restarts == DECLINED:
-                arrays = map(as_plain, result[:4])
-                restarts = stage_vector_step.run(path, self._first_lane, self._copies, actions, *arrays, infos, extras)
+                arrays: Any = map(as_plain, result[:4])
+                plain = (actions, *arrays, infos, extras)
+                restarts = stage_vector_step.run(path, self._first_lane, self._copies, *plain)
             if restarts == DECLINED:
                 return False
             rings.commit(writer, self._copies)

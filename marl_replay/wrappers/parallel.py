@@ -56,7 +56,7 @@ class ParallelRecorder(Recorder, BaseParallelWrapper):
             listed = len(env.agents)
             if self._listed and type(infos) is dict and (listed == self._listed or not listed):  # Nobody ends, or all.
                 ending = 0 if listed else len(moves)
-                step = (moves, observations, rewards, terminations, truncations, infos, self._extras)
+                step = (moves, observations, rewards, terminations, truncations, infos, self._extras, None)
                 if add_if_steady(self.store, self._lane, ending, step):
                     if ending:
                         self._acting = []

@@ -131,7 +131,15 @@ class Turns(Recorder, Holder):
             self._shown = {}
             env.step(action)
             self._game = game = _game_of(env) if self._is_wrapped else env
-            if not self._store_quiet_turn(game):
+            try:
+                is_quiet = (game.agents, game.terminations, game.truncations) == self._quiet
+            except (ValueError, RuntimeError):  # A flag has several elements.
+                is_quiet = False
+            if not is_quiet:
+                self._read_flags()
+                self._store_any_turn(game)
+                self._note_quiet()
+            elif not self._store_quiet_turn(game):
                 self._store_any_turn(game)
         except BaseException:
             self._abandon()
@@ -140,12 +148,7 @@ class Turns(Recorder, Holder):
         self._extras = {}
 
     def _store_quiet_turn(self, game: Any) -> bool:
-        """`_store_any_turn`, if nobody leaves or ends, and the agent whose turn it is has moved before."""
-        try:
-            if (game.agents, game.terminations, game.truncations) != self._quiet:
-                return False
-        except (ValueError, RuntimeError):  # A flag has several elements.
-            return False
+        """`_store_any_turn` where nobody leaves or ends, if the agent whose turn it is has moved before."""
         agent = game.agent_selection
         if agent not in self._moves:
             return False
@@ -176,7 +179,6 @@ class Turns(Recorder, Holder):
         return True
 
     def _store_any_turn(self, game: Any) -> None:
-        self._read_flags()
         rewards = game.rewards
         if not self._rewards_pay:
             self._earnings.has_paid[0] = any(
@@ -194,7 +196,6 @@ class Turns(Recorder, Holder):
             if reward:
                 earned[self._numbers[mover]] += reward
         self._store_turn(begin=False)
-        self._note_quiet()
 
     def _reward_shown(self, agent: Agent) -> float | None:
         """What `last()` shows on the agent's turn, as things stand."""
