@@ -178,12 +178,20 @@ def flashbax_buffer(data: Padded) -> Callable[[], Read]:
 
 
 def floor(data: Padded) -> Callable[[], None]:
-    """Only writing as many bytes as the padded arrays give. It reads nothing."""
+    """Only copying the drawn episodes' bytes, each in one piece, and writing zeros for their padding."""
     random = np.random.default_rng(0)
-    lengths = data.valid.sum(1)
-    nbytes = BATCH * sum(field[0, 0].nbytes for field in data)
-    out = np.empty((LIMIT + 1, nbytes), np.uint8)
-    return lambda: out[: lengths[random.integers(EPISODES, size=BATCH)].max() + 1].fill(0)
+    positions = data.valid.sum(1) + 1
+    stored = np.concatenate([field.reshape(EPISODES, LIMIT + 1, -1).view(np.uint8) for field in data], -1)
+    memory = np.empty(BATCH * stored[0].size, np.uint8)
+
+    def copy() -> None:
+        drawn = random.integers(EPISODES, size=BATCH)
+        out = np.ndarray((BATCH, positions[drawn].max(), stored.shape[-1]), np.uint8, memory)
+        for own, episode in zip(out, drawn.tolist(), strict=True):
+            own[: positions[episode]] = stored[episode, : positions[episode]]
+            own[positions[episode] :] = 0
+
+    return copy
 
 
 def check(name: str, read: Read, data: Padded) -> None:

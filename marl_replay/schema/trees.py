@@ -55,13 +55,15 @@ def as_plain(value: Any) -> Any:
 
     What cannot be had in that form stays as it is.
     """
+    if value is None:
+        return None
     kind = type(value)
     if kind is dict:
         return _as_plain_dict(value)
     try:
         if hasattr(value, "detach"):
-            return _plain_tensor(value)
-        if kind in _NUMBERS or value is None:
+            return np.ascontiguousarray(value.numpy(force=True)) if value.ndim else value.item()
+        if kind in _NUMBERS:
             return value
         if kind is tuple or (kind is list and not _NUMBERS.issuperset(map(type, value))):
             return kind(map(as_plain, value))
@@ -77,12 +79,11 @@ def _as_plain_dict(value: dict[Any, Any]) -> dict[Any, Any]:
     if kinds <= _NUMBERS:
         return value
     try:
-        if len(kinds) == 1 and hasattr(kinds.pop(), "detach"):
-            return {key: _plain_tensor(part) for key, part in value.items()}
+        if len(kinds) == 1 and hasattr(kinds.pop(), "detach"):  # As below, in two thirds of the time.
+            return {
+                key: np.ascontiguousarray(tensor.numpy(force=True)) if tensor.ndim else tensor.item()
+                for key, tensor in value.items()
+            }
     except _CANNOT_CONVERT:
         pass
     return {key: as_plain(part) for key, part in value.items()}
-
-
-def _plain_tensor(tensor: Any) -> Any:
-    return np.asarray(tensor.numpy(force=True), order="C") if tensor.ndim else tensor.item()
