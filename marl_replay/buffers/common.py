@@ -1,6 +1,7 @@
 """What the classic buffers share."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+import threading
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -64,21 +65,29 @@ class Checker:
     def __init__(self, forms: Mapping[str, tuple[tuple[int, ...], Any]], finite: Collection[str] = ()) -> None:
         self._specs = {name: SpaceSpec(array_space(*form)) for name, form in forms.items()}
         self._finite = finite
+        self._forms = forms
         together = SpaceSpec(spaces.Tuple(spec.space for spec in self._specs.values()))
         limits = [spec.leaves[0].limits() if name in finite else None for name, spec in self._specs.items()]
-        self._next = Copier(together, limits)
-        self._last = Copier(together, limits)
+        self._own = _Copiers(together, limits)
 
-    def __call__(self, *values: Any) -> list[np.ndarray]:
-        """Each as `[1, *shape]`. They stay as they are until the second call after this one that succeeds."""
-        copier = self._next
+    def __call__(self, values: Sequence[Any], kept: object = None) -> list[np.ndarray]:
+        """Each as `[1, *shape]`. This thread's next call overwrites them, unless it names that list as `kept`."""
+        first, second = self._own.copiers
+        copier = second if kept is first.arrays else first
         if not copier.takes(values):
             pairs = zip(self._specs.items(), values, strict=True)
             arrays = {name: convert(spec, value, name, ())[0] for (name, spec), value in pairs}
             check_finite(**{name: arrays[name] for name in self._finite})
             copier.fill(list(arrays.values()))
-        self._next, self._last = self._last, copier
         return copier.arrays
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Checker, (self._forms, self._finite)
+
+
+class _Copiers(threading.local):
+    def __init__(self, spec: SpaceSpec, limits: Sequence[Any]) -> None:
+        self.copiers = (Copier(spec, limits), Copier(spec, limits))
 
 
 def check_finite(**values: np.ndarray) -> None:

@@ -83,7 +83,7 @@ class DelayedBuffer(Adapter):
     ) -> None:
         self._check_own()
         before, state, action, reward, after, next_state, done = self._check(
-            augmented_state, state, action, reward, next_augmented_state, next_state, done
+            (augmented_state, state, action, reward, next_augmented_state, next_state, done)
         )
         extras = {
             "augmented_state": before,

@@ -93,7 +93,7 @@ class MultiAgentBuffer(Adapter):
         head = self._cursor("head")
         if not head or index != (head - 1) % self.max_size:
             raise ValueError(f"effect is for row {index}, but not for the newest frame. Nothing was stored.")
-        self._effect = actions, rewards, terminals = self._check(*parts)
+        self._effect = actions, rewards, terminals = self._check(parts, self._effect)
         self._open = self._open or self._effect_ends()
         # The row is no step until the next frame comes, but the arrays show its effect at once.
         stored_actions, stored_rewards, stored_terminals = self._views

@@ -77,7 +77,7 @@ class NStepBuffer(Adapter):
     def insert(self, observation: Any, action: Any, reward: Any, mask: Any) -> None:
         """Add a step: the observation after the action, and `mask` 0 where the step ended an episode."""
         self._check_own()
-        observation, action, reward, mask = self._check(observation, action, _column(reward), _column(mask))
+        observation, action, reward, mask = self._check((observation, action, _column(reward), _column(mask)))
         overwritten = self._stored_masks[:, self._cursor("head") % self.buffer_size].copy()
         self.store.add_batch(action, observation, reward, _NEVER, _NEVER, extras={"mask": mask})
         self._oldest_mask = overwritten

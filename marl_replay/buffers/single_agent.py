@@ -28,7 +28,8 @@ class SingleAgentBuffer(Adapter):
             "reward": ((), np.float32),
         }
         self._check = Checker(forms, finite=("action", "reward"))
-        self._last: tuple[np.ndarray, ...] | None = None
+        self._last: list[np.ndarray] | None = None
+        """The observation, terminal, action and reward of the last `enqueue`."""
         self._infos: dict[int, Any] = {}
         self._enqueued = 0
 
@@ -63,15 +64,15 @@ class SingleAgentBuffer(Adapter):
 
     @property
     def actions(self) -> Tree:
-        return self._shown(lambda group: group.action, part_of_last=0)
+        return self._shown(lambda group: group.action, part_of_last=2)
 
     @property
     def rewards(self) -> np.ndarray:
-        return self._shown(lambda group: group.reward, part_of_last=1)
+        return self._shown(lambda group: group.reward, part_of_last=3)
 
     @property
     def terminals(self) -> np.ndarray:
-        return self._shown(lambda group: group.terminated, part_of_last=2)
+        return self._shown(lambda group: group.terminated, part_of_last=1)
 
     @property
     def info(self) -> np.ndarray:
@@ -95,13 +96,14 @@ class SingleAgentBuffer(Adapter):
     def enqueue(self, observation: Any, terminal: Any, action: Any, reward: Any, info: Any = None) -> None:
         """Add the observation acted on, and whether that step ended the episode."""
         self._check_own()
-        frame, ends, move, pay = self._check(observation, terminal, action, reward)
         last = self._last
+        given = self._check((observation, terminal, action, reward), last)
         if last is None:
-            self.store.begin_batch({ONLY_AGENT: frame})
+            self.store.begin_batch({ONLY_AGENT: given[0]})
         else:
-            add_chained(self.store, {ONLY_AGENT: last[0]}, {ONLY_AGENT: frame}, last[1], last[2])
-        self._last = (move, pay, ends)
+            _, ends, move, pay = last
+            add_chained(self.store, {ONLY_AGENT: move}, {ONLY_AGENT: given[0]}, pay, ends)
+        self._last = given
         self._enqueued += 1
         if info is not None:
             self._infos[(self._cursor("head") - 1) % self.size] = info

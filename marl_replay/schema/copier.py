@@ -57,7 +57,6 @@ class Copier:
     """
 
     def __init__(self, spec: SpaceSpec, limits: Sequence[tuple[Any, Any] | None], rows: int | None = None) -> None:
-        self._arguments = (spec, limits, rows)
         self.arrays = spec.blank((1 if rows is None else rows,))
         builder = LeafTableBuilder()
         places = (Place(array) if rows is None else Place(array[None], is_flat=True) for array in self.arrays)
@@ -86,12 +85,6 @@ class Copier:
     def fill(self, arrays: Sequence[np.ndarray]) -> None:
         for own, array in zip(self.arrays, arrays, strict=True):
             own[...] = array
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Copier, self._arguments, self.arrays
-
-    def __setstate__(self, arrays: list[np.ndarray]) -> None:
-        self.fill(arrays)
 
 
 @helper

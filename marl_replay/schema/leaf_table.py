@@ -259,18 +259,21 @@ def _put_row(node: Record, target: int, source: int, code: int) -> bool:
 @part_of_kernel
 def _put_leaf(table: LeafTable, node: Record, value: int, first_row: int, rows: int, all_rows: int) -> bool:
     code, data, ndim, shape = numbers_of(table.known, value)
-    given_rows = rows
+    has_all_rows = False
     if rows != NO_ROWS:
-        length = load_i64(shape) if ndim else NO_ROWS
-        given_rows = rows if length == rows * node.entries else all_rows
-        ndim = ndim - 1 if given_rows == rows or length == all_rows else -1
+        if not ndim:
+            return False
+        has_all_rows = load_i64(shape) != rows * node.entries
+        if has_all_rows and load_i64(shape) != all_rows:
+            return False
+        ndim -= 1
         shape += 8
-    if not code or ndim < 0 or not _has_shape(node, ndim, shape):
+    if not code or not _has_shape(node, ndim, shape):
         return False
     given_nbytes = node.size * size_of_number(code)
     nbytes = node.size * size_of_number(node.code)
     # The commonest cases have loops of their own, which are a quarter faster.
-    if code == node.code and given_rows == rows and node.copies == 1 and not node.highest:
+    if code == node.code and node.copies == 1 and not (has_all_rows or node.highest):
         target = node.target + first_row * node.stride
         stride = node.stride
         if _are_bools(node, code):
@@ -282,7 +285,7 @@ def _put_leaf(table: LeafTable, node: Record, value: int, first_row: int, rows: 
         return True
     for row in range(abs(rows)):
         target = node.target + (first_row + row) * node.stride
-        source = data + (row if given_rows == rows else table.chosen[row]) * given_nbytes
+        source = data + (table.chosen[row] if has_all_rows else row) * given_nbytes
         if not _put_row(node, target, source, code):
             return False
         for twin in range(1, node.copies):

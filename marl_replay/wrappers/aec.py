@@ -16,9 +16,14 @@ class AECRecorder(BaseWrapper):
     def __init__(self, env: Any, store: Store, lane: int, agents: list[Agent]) -> None:
         super().__init__(env)
         self.store = store
-        turns = Turns(env, store, lane, agents)
+        self._turns = turns = Turns(env, store, lane, agents)
         for name in ("reset", "step", "observe", "last", "set_extras"):
             setattr(self, name, getattr(turns, name))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "env" and "_turns" in vars(self):
+            self._turns.hold(value)
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
         raise cannot_be_copied()

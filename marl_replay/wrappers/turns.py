@@ -50,9 +50,7 @@ def _copied(observation: Any) -> Any:
 class Turns(Recorder, Holder):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self._game = self.env
-        self._has_own_last = getattr(self.env.last, "__func__", None) is not AECEnv.last
-        self._is_wrapped = type(self.env) in _ONLY_CHECKING
+        self.hold(self.env)
         self._terminated: set[Agent] = set()
         self._truncated: set[Agent] = set()
         self._quiet: tuple[Any, ...] | None = None
@@ -67,6 +65,12 @@ class Turns(Recorder, Holder):
         """The observations stored since the last step. `observe` can be random, so it repeats these."""
         self._ended: dict[Agent, tuple[Tree, float]] = {}
         """Agents whose last step is stored but whose closing turn is still to come, with the final state and reward."""
+
+    def hold(self, env: Any) -> None:
+        self.env = env
+        self._game = env
+        self._has_own_last = getattr(env.last, "__func__", None) is not AECEnv.last
+        self._is_wrapped = type(env) in _ONLY_CHECKING
 
     @property
     def _rewards_pay(self) -> bool:

@@ -197,6 +197,7 @@ class GymnasiumVectorRecorder(_VectorRecorder):
 
 class SuperSuitVectorRecorder(_VectorRecorder):
     _final_key = "terminal_observation"
+    _is_under_way = False
 
     def __init__(self, env: Any, *args: Any) -> None:
         super().__init__(env, *args)
@@ -225,7 +226,9 @@ class SuperSuitVectorRecorder(_VectorRecorder):
         self.env.step_async(actions)
 
     def step_wait(self) -> Any:
-        del self._is_under_way  # Without a step_async before, this raises.
+        if not self._is_under_way:
+            raise RuntimeError("Call step_async before step_wait.")
+        self._is_under_way = False
         return self._attempt(self._record, self.env.step_wait)
 
     def _watch(self, final: list[np.ndarray], rewards: np.ndarray, terminations: Any, truncations: Any) -> None:

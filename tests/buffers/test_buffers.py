@@ -1,6 +1,9 @@
 """Each classic interface, called as its users call it."""
 
+import copy
+import pickle
 import threading
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -285,3 +288,72 @@ def test_the_sizes_of_the_originals_can_be_read():
     assert (memory.maxsize, memory.horizon, memory.nS, memory.nA, memory.nG) == (105, 10, 4, 2, 3)
     assert (reading.horizon, reading.nS, reading.nA, reading.nG) == (None, 4, 2, 3)
     assert DelayedBuffer(2, 3, 1, "cpu", 9).device == torch.device("cpu")
+
+
+@pytest.mark.parametrize("twin_of", [copy.deepcopy, lambda buffer: pickle.loads(pickle.dumps(buffer))])
+@pytest.mark.parametrize(
+    ("make", "add", "sample"),
+    [
+        (
+            lambda: SingleAgentBuffer(8, 2, 1, seed=0),
+            lambda buffer, t: buffer.enqueue([t, t], t % 4 == 3, [t], t),
+            lambda buffer: buffer.minibatch(16),
+        ),
+        (
+            lambda: NStepBuffer(8, 0, 2, 1, 1, seed=0),
+            lambda buffer, t: buffer.insert([[t], [-t]], [[t], [t]], [t, t], [1, t % 2]),
+            lambda buffer: buffer.get_batch(16, 2).values(),
+        ),
+        (
+            lambda: DelayedBuffer(1, 1, 1, "cpu", 8, seed=0),
+            lambda buffer, t: buffer.push([t, t], [t], [t], t, [t + 1, t + 1], [t + 1], False),
+            lambda buffer: buffer.sample(16),
+        ),
+    ],
+)
+def test_a_copy_goes_on_as_the_original_does_and_apart_from_it(make, add, sample, twin_of):
+    buffer = make()
+    for t in range(6):
+        add(buffer, t)
+    sample(buffer)
+
+    twin = twin_of(buffer)
+    for own in (buffer, twin):
+        for t in range(6, 11):
+            add(own, t)
+
+    assert [part.tolist() for part in sample(twin)] == [part.tolist() for part in sample(buffer)]
+
+
+def test_a_push_keeps_its_values_while_another_thread_pushes(monkeypatch):
+    buffer = DelayedBuffer(1, 1, 1, "cpu", 8, seed=0)
+    writer = buffer.store.rings.writer
+
+    def push(*numbers):
+        for t in numbers:
+            buffer.push([t, t], [t], [t], t, [t, t], [t], False)
+
+    def let_another_push_first():
+        monkeypatch.undo()
+        other = threading.Thread(target=push, args=(2, 3))
+        other.start()
+        other.join()
+        return writer()
+
+    push(0)
+    monkeypatch.setattr(buffer.store.rings, "writer", let_another_push_first)
+    push(1)
+
+    assert buffer.store.reward[0, :4].tolist() == [0, 2, 3, 1]
+
+
+def test_an_interrupted_enqueue_leaves_the_step_before_it_as_it_was(monkeypatch):
+    buffer = SingleAgentBuffer(8, 1, 1)
+    buffer.enqueue([1], False, [1], 1)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(buffer.store.rings, "commit", mock.Mock(side_effect=KeyboardInterrupt))
+        buffer.enqueue([2], False, [2], 2)
+
+    buffer.enqueue([3], False, [3], 3)
+
+    assert [part.item() for part in buffer.minibatch(1)[:5]] == [1, 1, 1, False, 3]

@@ -9,7 +9,9 @@ import pytest
 from gymnasium import spaces
 
 from marl_replay.kernels import object_layout
+from marl_replay.schema import array_space
 from tests.optional import tensor
+from tests.paths import bytes_of, general_path, only_fast_path
 from tests.play import numbers_store
 
 SEEN = spaces.Box(0, 9, (2, 2), np.float32)
@@ -26,23 +28,26 @@ VALUES = [
 ]  # fmt: skip
 
 
-def outcome(write, general, alive="ab", **options):
-    """The store's bytes after `write`, and whether that was refused."""
-    store = numbers_store("ab", seen=SEEN, capacity=8, **options)
-    for lane in range(store.lanes):
-        store.begin(dict.fromkeys(alive, FRAME), lane=lane)
-    if general:
-        store.rings.writer().fast_path = None
+def refusal_of(write, store):
     try:
         write(store)
-        refused = False
-    except ValueError:
-        refused = True
-    return refused, store.rings.cursors.tobytes(), store.rings.tables["group0"].tobytes()
+    except ValueError as error:
+        return str(error)
+    return None
+
+
+def outcome(write, alive="ab", **options):
+    """Why `write` was refused, if it was, and the store's bytes after it."""
+    store = numbers_store("ab", seen=SEEN, capacity=12, **options)
+    for lane in range(store.lanes):
+        store.begin(dict.fromkeys(alive, FRAME), lane=lane)
+    return refusal_of(write, store), bytes_of(store)
 
 
 def assert_alike(write, **options):
-    assert outcome(write, False, **options) == outcome(write, True, **options)
+    with general_path():
+        wanted = outcome(write, **options)
+    assert outcome(write, **options) == wanted
 
 
 def step_with(entries, kind=dict):
@@ -51,13 +56,15 @@ def step_with(entries, kind=dict):
     return [kind({"a": plain[0]} | ({} if entry is MISSING else {"b": entry})) for plain, entry in pairs]
 
 
-def test_a_plain_step_is_taken_by_the_kernel():
-    store, step = numbers_store("ab", seen=SEEN), step_with([values[0] for values in VALUES])
-    arrays = np.zeros((1, 2), int), np.stack([FRAME, FRAME])[None], np.zeros((1, 2)), *np.zeros((2, 1, 2), bool)
+def test_a_step_from_another_process_is_taken_by_the_kernel():
+    store = numbers_store("ab", seen=SEEN)
+    step = pickle.loads(pickle.dumps(step_with([values[0] for values in VALUES])))
 
-    assert store.rings.writer().stage_plain_dicts(0, *step)
-    assert store.rings.writer().stage_plain_arrays(*arrays)
-    assert store.rings.writer().stage_plain_dicts(0, *pickle.loads(pickle.dumps(step))), "as from another process"
+    with only_fast_path():
+        store.begin(step[1])
+        store.add(*step)
+
+    assert store.obs[:, 1].tolist() == [FRAME.tolist()] * 2
 
 
 @pytest.mark.parametrize("field", object_layout.ARRAY.names[:2] + object_layout.ARRAY.names[3:])
@@ -74,7 +81,7 @@ def test_with_other_object_offsets_the_general_path_is_taken(field, monkeypatch)
 
     store.add(*step_with([values[0] for values in VALUES]))
 
-    assert store.rings.writer().fast_path is None and store.reward[:, 0].tolist() == [0.5, 0.5]
+    assert not store.rings.writer().dict_path.table.is_usable and store.reward[:, 0].tolist() == [0.5, 0.5]
 
 
 @pytest.mark.parametrize("turn_based", [False, True])
@@ -111,3 +118,35 @@ def test_arrays_of_another_order_dtype_or_shape(part):
     for odd in array, np.asfortranarray(array), array[::-1], array[:1], array[:, :1], array[0], swapped, None, *casts:
         step = [*plain[:part], odd, *plain[part + 1 :]]
         assert_alike(lambda store, step=step: store.add_batch(*step), lanes=2)
+
+
+EDGES = [0, 1, -1, 2, 127, 128, 255, 256, -129, 2**31, 2**53 + 1, -(2**63), 2**63, 0.5, 1e39, np.inf, np.nan]
+DTYPES = [np.dtype(char) for char in "?bBhHiIlLefd"]
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("stored", DTYPES, ids=str)
+def test_each_cast_at_the_edges_of_the_dtypes(stored):
+    fast = numbers_store(seen=array_space((1,), stored))
+    general = numbers_store(seen=array_space((1,), stored))
+    values = [np.array([edge]).astype(dtype) for edge in EDGES for dtype in DTYPES]
+
+    for value in [*values, *(array[0] for array in values), *EDGES]:
+        with general_path():
+            wanted = refusal_of(lambda store: store.begin({"a": value}), general)  # noqa: B023
+        assert refusal_of(lambda store: store.begin({"a": value}), fast) == wanted, repr(value)  # noqa: B023
+        assert bytes_of(fast) == bytes_of(general), repr(value)
+
+
+@pytest.mark.parametrize("lanes", [None, [True] * 3, [True, False, True], [2, 0], [2, 1, 0]], ids=str)
+@pytest.mark.parametrize("part", range(5))
+@pytest.mark.parametrize("rows", range(5))
+def test_an_array_with_another_number_of_rows(rows, part, lanes):
+    def arrays(rows):
+        numbers = np.arange(2 * rows).reshape(rows, 2) % 3
+        return [numbers, np.float32(numbers[..., None, None] + FRAME), numbers / 2, numbers == 2, numbers == 0]
+
+    step = arrays(2 if lanes == [2, 0] else 3)
+    step[part] = arrays(rows)[part]
+
+    assert_alike(lambda store: store.add_batch(*step, lanes=lanes and np.array(lanes)), lanes=3)

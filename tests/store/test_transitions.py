@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import marl_replay as mr
-from marl_replay.rings import fast_path
+from marl_replay.rings.fast_path import finder
 from marl_replay.store import Input, TransitionWriter
 
 AGENTS = ["a", "b", "c"]
@@ -143,7 +143,7 @@ def test_a_bad_last_transition_leaves_the_store_as_it_was(name, value, message, 
 
 @pytest.mark.parametrize("reads_objects", [True, False])
 def test_other_dtypes_and_strides_give_the_same_store(reads_objects, monkeypatch):
-    monkeypatch.setattr(fast_path, "offsets_are_right", lambda: reads_objects)
+    monkeypatch.setattr(finder, "offsets_are_right", lambda: reads_objects)
     log, _ = play(np.random.default_rng(0), 20)
     store, writer = build()
     arrays = [np.array([step[name] for step in log[10:]]) for name in log[0]]

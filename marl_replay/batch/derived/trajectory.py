@@ -72,7 +72,7 @@ def _extend(name: str, lead: tuple[int, ...], now: Array, then: Array, ends_run:
 
     Both begin with the axes `lead`. A team's `ends_run` lacks their agent axis.
     """
-    if now.shape != then.shape or now.shape[: len(lead)] != lead:
+    if now.shape != then.shape or now.shape[: len(lead)] != lead or ends_run.ndim > len(lead):
         raise ValueError(
             f"trajectory needs {name} and {_NEXT_OF[name]} of one shape, with the batch's axes, but they have "
             f"{tuple(now.shape)} and {tuple(then.shape)}."

@@ -242,7 +242,8 @@ def stage_dicts(
         pending.truncated[0, number] = truncated
         if not is_given:
             continue
-        if not (observation | terminated and put_observation(path, agent, observation, address_of(infos))):
+        lacks_observation = (observation == 0) & (terminated == 0)
+        if lacks_observation or not put_observation(path, agent, observation, address_of(infos)):
             return DECLINED
         changes += ends if acts else _JOINS
         if acts and not (put_value(path, agent.action, action) and put_value(path, agent.reward, reward)):

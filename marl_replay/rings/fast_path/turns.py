@@ -15,6 +15,7 @@ from marl_replay.kernels import (
     kernel,
     load_number,
     numbers_of,
+    size_of,
 )
 from marl_replay.rings.fast_path.dicts import DictPath, put_extras, put_observation, put_value
 from marl_replay.rings.pending import ADD
@@ -60,12 +61,16 @@ def stage_turn(
         return False
     this_turn = earnings.this_turn
     paid = 0.0
+    unrecorded = size_of(address_of(rewards))
     for other in range(len(this_turn)):
         value = dict_item(address_of(rewards), path.agents[other].name)
+        unrecorded -= value != 0
         this_turn[other] = _reward(path, value) if value else 0.0
         paid += abs(this_turn[other])
     earned = earnings.since_move[number] + this_turn[number]
     has_paid = earnings.has_paid[0] != 0 or paid != 0
+    if unrecorded and not has_paid:  # A reward of one of those would count as the first payment.
+        return False
     difference = abs(_reward(path, address_of(shown)) - earned)
     if not (paid < np.inf and difference <= (1e-5 if has_paid else 0.0)):
         return False

@@ -112,8 +112,13 @@ def vector_path(pending: PendingWrites, cursors: Cursors, final_key: str | None,
 
 
 @helper
+def _put_copies(path: VectorPath, field: Record, value: int, copies: int) -> bool:
+    return put_field(path.table, field, value, signed(0), copies, signed(NO_ROWS)) != DECLINED
+
+
+@helper
 def _put_info(path: VectorPath, field: Record, keys: Record, info: int, copy: int, entry: int, entries: int) -> int:
-    """Returns 0, `DECLINED` or `_MISSING`. `info` is the entry's own if `entries` is 0, and otherwise has arrays."""
+    """As `put_field`, or `_MISSING`. `info` is the entry's own if `entries` is 0, and otherwise has arrays."""
     table = path.table
     if info and not is_dict(table.known, info):
         return DECLINED
@@ -177,7 +182,7 @@ def _put_all_masks(path: VectorPath, infos: int, copies: int) -> bool:
     for entry in range(entries if has_all else 0):
         has_all &= load_u8(data + entry) != 0
     masks = dict_item(infos, keys.of_values)
-    return has_all and put_field(path.table, path.masks[0], masks, signed(0), copies, signed(NO_ROWS)) != DECLINED
+    return has_all and _put_copies(path, path.masks[0], masks, copies)
 
 
 @kernel
@@ -207,11 +212,11 @@ def stage_vector_step(
         return DECLINED
     arrays = (actions, observations, rewards, terminations, truncations)
     for number in range(len(arrays)):
-        if put_field(table, path.arrays[number], address_of(arrays[number]), signed(0), copies, signed(NO_ROWS)):
+        if not _put_copies(path, path.arrays[number], address_of(arrays[number]), copies):
             return DECLINED
     for number in range(len(path.extras)):
         value = dict_item(address_of(extras), path.keys[_FIRST_EXTRA + number].of_values)
-        if value and put_field(table, path.extras[number], value, signed(0), copies, signed(NO_ROWS)):
+        if value and not _put_copies(path, path.extras[number], value, copies):
             return DECLINED
 
     lacks_masks = path.has_masks and (is_list or not _put_all_masks(path, address_of(infos), copies))
