@@ -54,6 +54,7 @@ LIBRARIES = (
     "ray",
     "vmas",
 )
+_MARKERS = {"cpprb": "o", "SB3": "s", "TorchRL": "D", "Tianshou": "^", "Flashbax": "v", "padded NumPy": "x"}
 ONE_THREAD = {
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
@@ -87,15 +88,15 @@ def draw_chart(rows: list[Row]) -> None:
 
     raced = [row for row in rows if row.meaning.startswith("times as fast") and ", of " not in row.work]
     raced = [row for row in raced if not row.work.startswith(("In ", "Two "))]
-    axes = Figure(figsize=(8, 4.8), layout="constrained").subplots()
-    for peer, marker in zip(("cpprb", "SB3", "TorchRL", "Tianshou", "Flashbax"), "osD^v", strict=True):
+    axes = Figure(figsize=(9, 1 + 0.22 * len(raced)), layout="constrained").subplots()
+    for peer, marker in _MARKERS.items():
         points = [(row.measured[peer] / row.measured[OURS], -y) for y, row in enumerate(raced) if peer in row.measured]
         axes.scatter(*zip(*points, strict=True), marker=marker, label=peer, zorder=2)
     axes.axvline(1, color="black", label=OURS)
     axes.set(xscale="log", xlabel="time per call, as a multiple of ours")
     axes.set_yticks(range(0, -len(raced), -1), [row.work.replace("`", "") for row in raced])
     axes.grid(axis="y", alpha=0.3)
-    axes.figure.legend(loc="outside upper center", ncols=6, columnspacing=1)
+    axes.figure.legend(loc="outside upper center", ncols=7, columnspacing=1)
     axes.figure.savefig(ROOT / "docs/images/performance.png", dpi=100)
 
 

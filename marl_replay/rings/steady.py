@@ -1,6 +1,6 @@
 """Appending rows to a *steady* lane: a parallel one that takes a step in which no life begins or ends.
 
-The rows are those that `commit.py` would write. With so much less to decide, they take two thirds of the time.
+The rows are those that `commit.py` would write. With so much less to decide, they take a quarter less time.
 """
 
 from marl_replay.kernels import clear, copy, fence, helper, memcpy, memset, prefetch, unsigned
