@@ -41,7 +41,7 @@ _Masks = Callable[[], Mapping[Agent, spaces.Space]]
 _NOTHING_TO_SETTLE = contextlib.nullcontext()
 _INT64 = np.dtype(np.int64)
 _PAUSE_SECONDS = 1e-4
-_MANY_LANES = 4
+_MANY_LANES = 2
 _IN_ANOTHER_CALL = (
     "A signal handler or a callback cannot write to a store in the middle of another call that writes to it. "
     "Set a flag there, and write afterwards. Nothing was stored."
