@@ -5,7 +5,7 @@ BIN := .venv/bin
 NEWEST_PYTHON ?= $(shell for n in 15 14 13 12 11; do python3.$$n -V >/dev/null 2>&1 && echo python3.$$n && break; done)
 TORCH := $(shell grep ^torch== constraints.txt)
 
-.PHONY: train test test-checked test-slow test-compat test-agilerl lint format bench results results-sb3
+.PHONY: train test test-checked test-device test-gpu test-slow test-compat test-agilerl lint format bench results results-sb3
 
 train: .venv/has-examples
 	$(BIN)/python examples/idqn.py $(ARGS)
@@ -16,6 +16,17 @@ test: .venv/has-dev
 # The tests of the core again, with every access of every kernel checked.
 test-checked: .venv/has-dev
 	MARL_REPLAY_CHECKED=1 $(BIN)/python -m pytest -q -n 2 -m "not slow" tests/sampling tests/store tests/released tests/concurrency/test_waiting.py $(ARGS)
+
+# The property tests again, with every store that can be on a torch device.
+ON_DEVICE := -m pytest -q -n 2 -m hypothesis tests/batch tests/sampling tests/store --device
+test-device test-gpu: export HYPOTHESIS_EXAMPLES ?= 50
+test-device: .venv/has-dev
+	$(BIN)/python $(ON_DEVICE) cpu $(ARGS)
+
+# All that needs a CUDA device. It fails without one.
+test-gpu: .venv/has-dev
+	$(BIN)/python -m pytest -q -n 2 -m cuda --device cuda $(ARGS)
+	$(BIN)/python $(ON_DEVICE) cuda $(ARGS)
 
 test-slow: .venv/has-dev
 	$(BIN)/python -m pytest -q -n 2 -m slow $(ARGS)

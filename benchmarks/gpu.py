@@ -1,4 +1,4 @@
-"""Batches that go from the host's memory to a CUDA device. Each call waits until its batch has arrived."""
+"""Batches that go from the host's memory to a CUDA device, after the figures of a store that is there."""
 
 import functools
 
@@ -9,6 +9,7 @@ from torch import nn
 
 import marl_replay as mr
 from benchmarks import peers
+from benchmarks.device_store import device_store, finished
 from benchmarks.timing import OURS, Row, against_own, against_peers, race
 from benchmarks.workload import BATCH, Workload, check, fields
 
@@ -18,13 +19,7 @@ _WAYS_TO_SEND = {
 }
 
 
-def _arrived(draw):
-    def work():
-        batch = draw()
-        torch.cuda.synchronize()
-        return batch
-
-    return work
+_arrived = functools.partial(finished, device="cuda")
 
 
 def _sent(buffers, send):
@@ -83,6 +78,7 @@ def _pixels():
 
 
 def gpu():
+    yield from device_store()
     for workload, label, kind in (
         (Workload(1, 1_000_000), "One agent", mr.AgentSampler),
         (Workload(3, 1_000_000), "Independent sample, 3 agents", mr.IndependentSampler),

@@ -3,6 +3,7 @@
 python examples/mappo.py                      # simple_spread
 python examples/mappo.py --independent        # each critic sees only its agent's observation
 python examples/mappo.py --recurrent --independent --env envs:Recall --steps 100000 --copies 32 --batch-size 600
+python examples/mappo.py --env vmas/navigation --device cuda   # simulator, store and networks on the GPU
 
 Agents with equal spaces share their networks, but for a part of the first layer.
 """
@@ -11,10 +12,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import playing
+import simulating
 import torch
 import tyro
 from gymnasium import spaces
-from playing import Copies, baselines, legal, run_name, use_one_core
+from playing import legal, run_name, use_one_core
 from reporting import evaluation_seeds, report
 from torch import nn
 
@@ -24,9 +27,11 @@ import marl_replay as mr
 @dataclass
 class Args:
     env: str = "mpe/simple_spread-v4"
-    """A `pettingzoo.make` id, a Level-Based Foraging id, or `module:callable`."""
+    """A `pettingzoo.make` id, a Level-Based Foraging id, `vmas/SCENARIO`, or `module:callable`."""
     env_kwargs: str = "{}"
     """Arguments of the environment, as JSON."""
+    device: str | None = None
+    """A torch device for the networks, the store and VMAS."""
     independent: bool = False
     """Independent PPO, which needs no `state()`."""
     recurrent: bool = False
@@ -122,9 +127,14 @@ class Learner:
 
     def __init__(self, args: Args, store: mr.Store, agents: list) -> None:
         self.args = args
-        self.sampler = mr.AgentSampler(store, agents, gamma=args.gamma, seed=args.seed, device="cpu")
+        self.sampler = mr.AgentSampler(store, agents, gamma=args.gamma, seed=args.seed, device=args.device or "cpu")
+        self.team = None
+        """Without a global state, the critic sees all observations."""
         seen = spaces.flatdim(store.observation_spaces[agents[0]])
-        state = 0 if args.independent else spaces.flatdim(store.state_space)
+        state = 0 if store.state_space is None else spaces.flatdim(store.state_space)
+        if not (state or args.independent):
+            self.team = mr.JointSampler(store, device=args.device or "cpu")
+            state = sum(map(spaces.flatdim, store.observation_spaces.values()))
         self.actor = Actor(args, len(agents), seen, int(store.action_spaces[agents[0]].n))
         self.critic = Critic(len(agents), seen + state, args.hidden)
         self.optimizer = torch.optim.Adam(
@@ -154,6 +164,10 @@ class Learner:
             batch = self.sampler.rollout()
         except mr.NotEnoughData:  # These agents were dead all the while.
             return
+        if self.team is not None:  # In VMAS all agents live equally long, so their lanes are laid out like the team's.
+            team = self.team.rollout()
+            batch.state = team.flat("obs").repeat(len(batch.agents), 1, 1)
+            batch.next_state = team.flat("next_obs").repeat(len(batch.agents), 1, 1)
         with torch.no_grad():
             log_prob, _ = self.policy(batch)
             value = self.critic(batch)
@@ -199,21 +213,24 @@ class Player:
             logits, self.memories[actor] = actor(obs, agent_index, memory, now.t.reshape(-1, 1) == 0)
             logits = legal(logits.view(*shape, -1), now.action_mask)
             chosen = logits.argmax(-1) if self.greedy else torch.distributions.Categorical(logits=logits).sample()
-            actions.update(zip(sampler.agents, chosen.tolist(), strict=True))
+            actions.update(zip(sampler.agents, chosen, strict=True))
             if actor.cell is not None:
-                for agent, own in zip(sampler.agents, memory.view(*shape, -1).numpy(), strict=True):
+                for agent, own in zip(sampler.agents, memory.view(*shape, -1), strict=True):
                     extras[agent] = {"memory": own}
         return actions, extras
 
 
 def main(args: Args) -> None:
     use_one_core(args.seed)
+    if args.device:
+        torch.set_default_device(args.device)
+    world = simulating if args.env.startswith(simulating.PREFIX) else playing
     extras = {"memory": spaces.Box(-1, 1, (args.hidden,), np.float32)} if args.recurrent else None
     # Each step may end an episode, whose final observation takes a row.
     capacity = args.copies * (2 * args.rollout + 1)
-    copies = Copies(args.env, args.env_kwargs, args.copies, capacity, state=not args.independent, extras=extras)
+    copies = world.Copies(args.env, args.env_kwargs, args.copies, capacity, not args.independent, extras, args.device)
     store = copies.store
-    if store.state_space is None and not args.independent:
+    if store.state_space is None and not args.independent and world is playing:
         raise SystemExit(f"{args.env} has no global state for the critics. Add --independent.")
     alike: dict = {}
     for agent in store.agents:
@@ -228,9 +245,9 @@ def main(args: Args) -> None:
             learner.update(progress)
 
     seeds = evaluation_seeds(args.seed, args.eval_episodes)
-    trial = Copies(args.env, args.env_kwargs, copies=1, capacity=2, extras=extras)
+    trial = world.trial(args.env, args.env_kwargs, seeds, extras, args.device)
     greedy = trial.evaluate(Player(args, learners, trial.store, greedy=True), seeds)
-    results = {"greedy": greedy, **baselines(args.env, args.env_kwargs, seeds, args.idle_action)}
+    results = {"greedy": greedy, **world.baselines(args.env, args.env_kwargs, seeds, args.idle_action)}
     report(args.out or run_name("ippo" if args.independent else "mappo", args.env, args.seed), copies.curve, results)
 
 

@@ -48,12 +48,14 @@ class Copies:
         curve: for each finished episode, the steps so far and the team's return.
     """
 
-    def __init__(self, name: str, kwargs: str, copies: int, capacity: int, state: bool = False, extras=None) -> None:
+    def __init__(self, name: str, kwargs: str, copies: int, capacity: int, state=False, extras=None, device=None):
         envs = [make_env(name, kwargs) for _ in range(copies)]
         self._has_tuples = isinstance(envs[0], gymnasium.Env)
         agents = [f"agent_{i}" for i in range(len(envs[0].action_space))] if self._has_tuples else None
         state = state and hasattr(envs[0], "state_space")
-        self.store = mr.Store.for_env(envs[0], capacity, lanes=copies, agents=agents, state=state, extras=extras)
+        self.store = mr.Store.for_env(
+            envs[0], capacity, lanes=copies, agents=agents, state=state, extras=extras, device=device
+        )
         for agent, space in self.store.action_spaces.items():
             if not isinstance(space, gymnasium.spaces.Discrete) or space.start:
                 raise SystemExit(f"This example needs discrete actions from 0 on, but {agent!r} has {space}.")
@@ -70,6 +72,7 @@ class Copies:
 
     def step(self, actions: dict, extras: dict | None = None) -> None:
         """Step each copy, and reset those that end. `actions[agent]` and `extras[agent][name]` are by lane."""
+        actions = {agent: own.tolist() if torch.is_tensor(own) else own for agent, own in actions.items()}
         for lane, env in enumerate(self._envs):
             if extras:
                 env.set_extras({a: {name: x[lane] for name, x in own.items()} for a, own in extras.items()})
@@ -106,19 +109,24 @@ class Copies:
         return np.array(self.curve)[-len(seeds) :, 1]
 
 
+def trial(name: str, kwargs: str, seeds: range, extras=None, device=None) -> Copies:
+    """For `evaluate`."""
+    return Copies(name, kwargs, copies=1, capacity=2, extras=extras, device=device)
+
+
 def baselines(name: str, kwargs: str, seeds: range, idle_action: int | None) -> dict[str, np.ndarray]:
     """The returns of random legal play and, if there is an action for it, of doing nothing."""
-    trial = Copies(name, kwargs, copies=1, capacity=2)
-    samplers = {agent: mr.AgentSampler(trial.store, agent) for agent in trial.store.agents}
+    copy = trial(name, kwargs, seeds)
+    samplers = {agent: mr.AgentSampler(copy.store, agent) for agent in copy.store.agents}
     random = np.random.default_rng(seeds.start)
 
     def any_action(agent) -> int:
         mask = samplers[agent].latest().action_mask
-        return random.choice(trial.store.action_spaces[agent].n if mask is None else np.flatnonzero(mask))
+        return random.choice(copy.store.action_spaces[agent].n if mask is None else np.flatnonzero(mask))
 
-    results = {"random": trial.evaluate(lambda: ({agent: [any_action(agent)] for agent in samplers}, None), seeds)}
+    results = {"random": copy.evaluate(lambda: ({agent: [any_action(agent)] for agent in samplers}, None), seeds)}
     if idle_action is not None:
-        results["idle"] = trial.evaluate(lambda: ({agent: [idle_action] for agent in samplers}, None), seeds)
+        results["idle"] = copy.evaluate(lambda: ({agent: [idle_action] for agent in samplers}, None), seeds)
     return results
 
 

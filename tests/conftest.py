@@ -21,6 +21,23 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--skip-missing", action="store_true", help="skip a test that needs a library that is not there")
+    parser.addoption("--device", help="put the stores of the property tests on this torch device")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not pytest.importorskip("torch").cuda.is_available():
+        (pytest.fail if item.config.getoption("--device") == "cuda" else pytest.skip)("Torch sees no CUDA device.")
+
+
+@pytest.fixture(autouse=True)
+def _stores_on_device(request):
+    device = request.config.getoption("--device")
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        if device and request.node.get_closest_marker("hypothesis"):
+            from tests.on_device import put_stores_on
+
+            put_stores_on(device, monkeypatch)
+        yield
 
 
 @pytest.hookimpl(wrapper=True)

@@ -34,6 +34,7 @@ def run(line, out):
 IDQN = "idqn.py --warmup 40 --batch-size 16"
 OFFLINE = "offline.py --teacher-steps 200 --dataset-steps 200 --updates 20 --online-steps 100 --batch-size 16"
 PISTONS = '--env butterfly/pistonball-v6 --env-kwargs {"continuous":false,"n_pistons":4,"max_cycles":10}'
+VMAS = 'mappo.py --steps 200 --copies 4 --recurrent --env vmas/navigation --env-kwargs {"max_steps":10}'
 ZOMBIES = '--env butterfly/knights_archers_zombies-v11 --env-kwargs {"max_cycles":30}'
 
 
@@ -48,6 +49,9 @@ ZOMBIES = '--env butterfly/knights_archers_zombies-v11 --env-kwargs {"max_cycles
         "mappo.py --steps 200 --copies 4",
         f"mappo.py --steps 80 {ZOMBIES} --copies 2 --recurrent",
         "mappo.py --steps 200 --copies 4 --independent --env mpe/simple_speaker_listener-v4",
+        f"{VMAS} --device cpu",
+        "mappo.py --steps 200 --copies 4 --recurrent --device cpu",
+        pytest.param(f"{VMAS} --device cuda", marks=pytest.mark.cuda),
         "qmix.py --steps 200 --copies 4 --prioritized",
         "qmix.py --steps 200 --copies 4 --env envs:Recall",
         "qmix.py --steps 200 --copies 2 --vdn --no-recurrent --env Foraging-2s-8x8-2p-2f-coop-v3",

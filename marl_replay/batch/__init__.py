@@ -1,6 +1,6 @@
 """What a sampler returns: named arrays, and what can be done with them. It knows no store."""
 
-from marl_replay.batch.arrays import like, where
+from marl_replay.batch.arrays import as_tensor, concatenate, is_tensor, like, take, where
 from marl_replay.batch.batch import Batch, values_of
 from marl_replay.batch.block import BlockLayout
 from marl_replay.batch.device import Device
@@ -8,11 +8,13 @@ from marl_replay.batch.fields import BURN_IN, FIELDS, NO_STEP
 from marl_replay.batch.handover import Handover
 from marl_replay.batch.joining import check_joinable
 from marl_replay.batch.layout import BatchLayout, Member
+from marl_replay.batch.moving import to_device
 from marl_replay.batch.normalizing import Normalize
 from marl_replay.batch.orders import Orders
 from marl_replay.batch.packed import Packed
 from marl_replay.batch.recycling import recycled_empty
 from marl_replay.batch.returns import gae, lambda_return
+from marl_replay.batch.streams import StreamOrder
 from marl_replay.batch.tensordict import as_team_windows
 from marl_replay.batch.values import ByAgent, FieldValues
 from marl_replay.batch.vectors import flatten
@@ -32,13 +34,19 @@ __all__ = [
     "Normalize",
     "Orders",
     "Packed",
+    "StreamOrder",
     "as_team_windows",
+    "as_tensor",
     "check_joinable",
+    "concatenate",
     "flatten",
     "gae",
+    "is_tensor",
     "lambda_return",
     "like",
     "recycled_empty",
+    "take",
+    "to_device",
     "values_of",
     "where",
 ]

@@ -35,7 +35,15 @@ def as_tensor(array: Array) -> Array:
 
 def like(array: Array, model: Array) -> Array:
     """`array` as a tensor on the device of `model`, if that is a tensor."""
-    return fit_for(as_tensor(array), model.device).to(model.device) if is_tensor(model) else array
+    return moved_to(model.device, array) if is_tensor(model) else array
+
+
+def moved_to(device: Any, array: Array) -> Array:
+    """An array or tensor on a torch device. A transfer to CUDA does not block."""
+    tensor = fit_for(as_tensor(array), device)
+    if device.type == "cuda" and tensor.device.type == "cpu":
+        return tensor.contiguous().pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
 
 
 def lacks_float64(device: Any) -> bool:

@@ -1,5 +1,6 @@
 """Several arrays in one block of memory, which is one allocation and reaches a device in one transfer."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -22,6 +23,11 @@ class BlockLayout:
         *self.offsets, self.nbytes = itertools.accumulate(self.piece_nbytes, initial=0)
 
     @cached_property
+    def strides(self) -> list[tuple[int, ...]]:
+        """Each array's, in elements."""
+        return [tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))) for shape in self.shapes]
+
+    @cached_property
     def _record(self) -> np.dtype | None:
         """The whole block as one record, where NumPy can express that. Its `item()` makes all views in one call."""
         if self.nbytes >= 2**31 or not all(self.shapes):
@@ -36,3 +42,9 @@ class BlockLayout:
             return np.ndarray((), self._record, block).item()
         pieces = zip(self.shapes, self.dtypes, self.offsets, strict=True)
         return [np.ndarray(shape, dtype, block, offset) for shape, dtype, offset in pieces]
+
+
+@functools.lru_cache(maxsize=256)
+def block_layout(shapes: tuple[tuple[int, ...], ...], dtypes: tuple[np.dtype, ...]) -> BlockLayout:
+    """For callers that keep no layout of their own."""
+    return BlockLayout(shapes, dtypes)

@@ -7,15 +7,15 @@ import sys
 from typing import Any
 
 from marl_replay.batch.batch import Batch, values_of
+from marl_replay.batch.device import Device
 
 
 class Handover:
     """Build it in the thread that asks for the batches. It does nothing unless CUDA is in use."""
 
-    def __init__(self, device: Any) -> None:
+    def __init__(self, device: Device | None) -> None:
         torch: Any = sys.modules.get("torch")
-        wanted = None if device is None else torch.device(device)
-        is_wanted = wanted is not None and wanted.type == "cuda"
+        is_wanted = device is not None and device.device.type == "cuda"
         self._cuda = torch.cuda if is_wanted or (torch and torch.cuda.is_initialized()) else None
         self._current = self._cuda and self._cuda.current_device()
 

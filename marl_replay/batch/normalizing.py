@@ -84,6 +84,7 @@ class _Scaling:
         members = layout.members if isinstance(moments, dict) else layout.members[:1]
         by_member = [self._of_member(member, moments, epsilon) for member in members]
         self._by_leaf = [np.stack(pairs, 1) for pairs in zip(*by_member, strict=True)]
+        self._on_devices: dict[tuple[int, Any], Array] = {}
 
     def _of_member(self, member: Member, moments: Any, epsilon: float) -> list[np.ndarray]:
         if isinstance(moments, dict) and member.name not in moments:
@@ -118,19 +119,27 @@ class _Scaling:
             if tuple(part.shape) != is_real.shape + leaf.shape:
                 shapes = f"has shape {tuple(part.shape)}, not {is_real.shape + leaf.shape}"
                 raise ValueError(f"Normalize needs observations like their space, but {name}{leaf.where} {shapes}.")
-            mean, divisor = self._along_axes(values, self._by_leaf[number], is_real.ndim, part)
+            mean, divisor = self._along_axes(values, self._pair_like(part, number), is_real.ndim, part)
             scaled = arrays.in_dtype_of(part, (part - mean) / divisor)
             parts[number] = scaled if is_real.all() else arrays.zeroed(scaled, keep=is_real)
         return self._spec.build(parts)
 
+    def _pair_like(self, part: Array, leaf: int) -> Array:
+        """It goes to a device once. That transfer blocks, so any stream may use it afterwards."""
+        if not arrays.is_tensor(part):
+            return self._by_leaf[leaf]
+        key = (leaf, part.device)
+        if key not in self._on_devices:
+            self._on_devices[key] = arrays.fit_for(arrays.as_tensor(self._by_leaf[leaf]), part.device).to(part.device)
+        return self._on_devices[key]
+
     @staticmethod
-    def _along_axes(values: FieldValues, pair: np.ndarray, axes: int, part: Array) -> Array:
+    def _along_axes(values: FieldValues, pair: Array, axes: int, part: Array) -> Array:
         """A mean and a divisor that broadcast against `part`, which has `axes` before its leaf's."""
-        moved = arrays.like(pair, part)
         if values.layout.pooled and pair.shape[1] > 1:
-            moved = moved[:, arrays.like(values["agent_index"], part)]
-        leading = (moved.shape[1], *[1] * (axes - 1)) if axes else ()
-        return moved.reshape(2, *leading, *pair.shape[2:])
+            pair = pair[:, arrays.like(values["agent_index"], part)]
+        leading = (pair.shape[1], *[1] * (axes - 1)) if axes else ()
+        return pair.reshape(2, *leading, *pair.shape[2:])
 
 
 def _in_shape(moment: Any, leaf: Leaf, label: str) -> np.ndarray:

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from marl_replay.batch import Device
+from marl_replay.batch import Device, is_tensor
 from marl_replay.common import cached_property, whole_number
-from marl_replay.schema import Agent, Copier, SpaceSpec, Tree, array_space, convert, map_tree
+from marl_replay.schema import Agent, Copier, SpaceSpec, Tree, array_space, convert, copied, map_tree
 from marl_replay.store import Group, Store
 
 
@@ -17,9 +17,14 @@ class Adapter:
     store: Store
     _own = True
     """Whether the buffer fills its store itself, as opposed to reading a recording."""
+    _gives_tensors = False
 
     @classmethod
     def _reading(cls, store: Store) -> Any:
+        if getattr(store, "device", None) is not None and not cls._gives_tensors:
+            raise ValueError(
+                f"{cls.__name__} gives NumPy arrays, but this store is on {store.device}. Use store.to(None)."
+            )
         buffer = object.__new__(cls)
         buffer.store = store
         buffer._own = False
@@ -81,6 +86,11 @@ class Checker:
             copier.fill(list(arrays.values()))
         return copier.arrays
 
+    def on_device(self, values: Sequence[Any], device: str) -> list[Any]:
+        """Each as `[1, *shape]`, where tensors on that device stay. `finite` is not checked."""
+        pairs = zip(self._specs.items(), values, strict=True)
+        return [copied(spec, value, name, (), device=device)[None] for (name, spec), value in pairs]
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Checker, (self._forms, self._finite)
 
@@ -97,6 +107,9 @@ def check_finite(**values: np.ndarray) -> None:
             raise ValueError(f"{name} holds a NaN or an infinite value. Nothing was stored.")
 
 
-def tensors(device: Device, *arrays: np.ndarray) -> tuple[Any, ...]:
+def tensors(device: Device, *arrays: Any) -> tuple[Any, ...]:
+    """Contiguous float32 ones, from NumPy arrays or from tensors."""
+    if is_tensor(arrays[0]):
+        return tuple([device.move(array).float().contiguous() for array in arrays])
     move = device.from_numpy if device.on_host else device.move
     return tuple([move(np.ascontiguousarray(array, np.float32)) for array in arrays])

@@ -21,6 +21,8 @@ class DelayedBuffer(Adapter):
     Pushes need not follow each other, so each row keeps its augmented and next states as extras.
     """
 
+    _gives_tensors = True
+
     def __init__(
         self,
         delayed_steps: int,

@@ -6,13 +6,13 @@ from typing import Any, Self
 import numpy as np
 from gymnasium import spaces
 
-from marl_replay.batch import Device, flatten
+from marl_replay.batch import Device, flatten, is_tensor, like, take, where
 from marl_replay.buffers.common import Adapter, Checker, draw_seed, tensors
 from marl_replay.common import cached_property, whole_number
 from marl_replay.errors import NotEnoughData
 from marl_replay.rings import ROW
 from marl_replay.sampling import AgentSampler, JointSampler, Sampler, TimeFirst, parts_of
-from marl_replay.schema import OBSERVED, Agent, Tree, array_space
+from marl_replay.schema import OBSERVED, Agent, Tree, array_space, to_numpy
 from marl_replay.store import Group, Store, field_view, header_view
 
 _NEVER = np.zeros(1, bool)
@@ -23,6 +23,8 @@ class NStepBuffer(Adapter):
 
     They are agents of one lane with one endless life; the masks that mark episode ends are an extra.
     """
+
+    _gives_tensors = True
 
     def __init__(
         self,
@@ -44,7 +46,7 @@ class NStepBuffer(Adapter):
         # The first observation is zeros until the caller copies one into obs[0].
         self.store.begin_batch(np.zeros((1, len(names), *shapes["observation"]), np.float32))
         self._read(JointSampler(self.store), replay_initial, seed)
-        self._oldest_mask = np.ones(len(names), np.float32)
+        self._oldest_mask: Any = np.ones(len(names), np.float32)
         """It belongs to the oldest row, but to a step that has been overwritten."""
         shapes.update(reward=(), mask=())
         self._check = Checker({name: ((len(names), *shape), np.float32) for name, shape in shapes.items()})
@@ -70,15 +72,32 @@ class NStepBuffer(Adapter):
         return buffer
 
     def to(self, device: Any) -> Self:
-        """Choose where batches arrive."""
-        self._device = Device(device)
+        """Choose where batches arrive, and move the buffer's own rows there. `store` is then a new one."""
+        target = Device(device)
+        if self._own:
+            self._move_rows(None if target.on_host else target.name)
+        self._device = target
         return self
+
+    def _move_rows(self, device: str | None) -> None:
+        if device == self.store.rings.schema.device:
+            return
+        self.store = self.store.to(device)
+        self._sampler = JointSampler(self.store)
+        vars(self).pop("_stored_masks", None)
+        self._oldest_mask = like(to_numpy(self._oldest_mask), self._stored_masks)
 
     def insert(self, observation: Any, action: Any, reward: Any, mask: Any) -> None:
         """Add a step: the observation after the action, and `mask` 0 where the step ended an episode."""
         self._check_own()
-        observation, action, reward, mask = self._check((observation, action, _column(reward), _column(mask)))
-        overwritten = self._stored_masks[:, self._cursor("head") % self.buffer_size].copy()
+        values = (observation, action, _column(reward), _column(mask))
+        row = self._cursor("head") % self.buffer_size
+        if self.store.rings.schema.device is None:
+            observation, action, reward, mask = self._check(values)
+            overwritten = self._stored_masks[:, row].copy()
+        else:
+            observation, action, reward, mask = self._check.on_device(values, self.store.rings.schema.device)
+            overwritten = self._stored_masks[:, row].clone()
         self.store.add_batch(action, observation, reward, _NEVER, _NEVER, extras={"mask": mask})
         self._oldest_mask = overwritten
 
@@ -90,7 +109,7 @@ class NStepBuffer(Adapter):
         if (size, steps) not in self._runs:
             own.fetcher.check_size(size, steps)
         names = ("obs_batch", "action_batch", "reward_batch", "mask_batch")
-        is_one_life = self._own and self._cursor("episodes") == 1
+        is_one_life = self._own and self._cursor("episodes") == 1 and own.drawable.reader.schema.device is None
         by_time = own.drawable.reader.attempt(self._of_one_life if is_one_life else self._of_any_lives, size, steps)
         return dict(zip(names, tensors(self._device, *by_time), strict=True))
 
@@ -153,10 +172,11 @@ class NStepBuffer(Adapter):
     def is_full(self) -> bool:
         return self._cursor("tail", self._sampler.agents[0]) > 0
 
-    def _tensor(self, array: np.ndarray) -> Any:
-        """`[P, buffer_size, ...]` as a tensor `[buffer_size, P, ...]` in the same memory."""
-        array.flags.writeable = True
-        return Device("cpu").from_numpy(array.swapaxes(0, 1))
+    def _tensor(self, array: Any) -> Any:
+        """`[P, buffer_size, ...]` as a tensor `[buffer_size, P, ...]`. It is a copy only if the store is elsewhere."""
+        if not is_tensor(array):
+            array.flags.writeable = True
+        return Device(self.store.device or "cpu").move(array.swapaxes(0, 1))
 
     def _recorded(self, view: Callable[[Group], Tree]) -> Tree:
         return self._rows_of(self._sampler.agents[0], view)
@@ -192,13 +212,14 @@ class NStepBuffer(Adapter):
         if not self._own:
             by_lane = self._recorded(lambda group: group.terminated).reshape(self.store.lanes, -1)
             return self._tensor(np.roll(~by_lane, 1, axis=1).reshape(1, -1).astype(np.float32))
-        masks = np.roll(np.where(self.store.is_step, self._stored_masks, np.float32(1)), 1, axis=1)
+        of_steps = where(self.store.is_step.copy(), self._stored_masks, np.ones((), np.float32))
+        masks = take(of_steps, np.roll(np.arange(self.buffer_size), 1), 1)
         if self.is_full:
             masks[:, (self.step + 1) % self.buffer_size] = self._oldest_mask
         return self._tensor(masks)
 
     @cached_property
-    def _stored_masks(self) -> np.ndarray:
+    def _stored_masks(self) -> Any:
         return field_view(self.store.rings, "extras", 0)["mask"]
 
 

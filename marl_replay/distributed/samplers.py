@@ -144,7 +144,7 @@ class _RemoteSampler:
             batches = self._endless_batches(batch_size, per_call)
         else:  # A subclass that draws in its own way must be asked for each batch.
             batches = map(self.sample, itertools.repeat(batch_size))
-        return Prefetcher(batches.__next__, depth, self._parts.options["device"], held_here(self._shards.lock))
+        return Prefetcher(batches.__next__, depth, self._parts.fetcher.device, held_here(self._shards.lock))
 
     def _batches_per_call(self, batch_size: int) -> int:
         shards = self.store.shards

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from marl_replay.distributed.cluster import insist, running_ray, will_pass
-from marl_replay.rings import Backend, Rings, ThreadWriter
+from marl_replay.rings import Backend, GivenTensors, Rings, ThreadWriter
 from marl_replay.schema import Schema
 from marl_replay.store import Store
 
@@ -54,7 +54,7 @@ class _SendingRings(Rings):
         self.torn = False
         """True while an interrupt would leave `waiting` and the rows in disagreement."""
 
-    def commit(self, writer: ThreadWriter, writes: int = 1) -> None:
+    def commit(self, writer: ThreadWriter, writes: int = 1, tensors: GivenTensors | None = None) -> None:
         with self.adapter_lock:
             if self.epoch is None:
                 (self.epoch,) = insist("claim", {self.shard: self.seat})
@@ -63,7 +63,7 @@ class _SendingRings(Rings):
                 self.number += 1
             self.torn = True
             try:
-                super().commit(writer, writes)
+                super().commit(writer, writes, tensors)
             except ValueError:
                 self.torn = False
                 raise

@@ -13,6 +13,8 @@ from marl_replay.rings.copying import (
     restore,
     set_cursors,
 )
+from marl_replay.rings.device_columns import BLANK_ROW
+from marl_replay.rings.device_writes import GivenTensor, GivenTensors
 from marl_replay.rings.fast_path import (
     ArrayFinder,
     Earnings,
@@ -25,6 +27,7 @@ from marl_replay.rings.fast_path import (
     vector_path,
 )
 from marl_replay.rings.index import agent_of, count_of, encode_index, lane_of
+from marl_replay.rings.moving import moved, on_host
 from marl_replay.rings.owners import lanes_shape, split_lanes
 from marl_replay.rings.pages import sparse_zeros, use_huge_pages, zeros
 from marl_replay.rings.pending import (
@@ -68,6 +71,7 @@ __all__ = [
     "AGENT_PLACES",
     "AMEND",
     "BEGIN",
+    "BLANK_ROW",
     "CHAIN",
     "CLEAR",
     "COLUMN_PLACES",
@@ -85,6 +89,8 @@ __all__ = [
     "Backend",
     "ColumnStorage",
     "Earnings",
+    "GivenTensor",
+    "GivenTensors",
     "Lives",
     "Overwritten",
     "PendingWrites",
@@ -115,7 +121,9 @@ __all__ = [
     "lanes_of",
     "lanes_shape",
     "load_rows",
+    "moved",
     "no_episode",
+    "on_host",
     "pending_dtype",
     "position_of",
     "repair",

@@ -18,7 +18,7 @@ def apply_writes(rings: Rings, writer: ThreadWriter, writes: np.ndarray) -> None
     """Commit them in order, or raise at the first bad one. They are of the writer's dtype. Keep their lanes."""
     pending = writer.pending
     by_write = writes.view(np.uint8).reshape(len(writes), pending.writes.itemsize)
-    if not rings.storages.by_table:
+    if not rings.storages.are_used:
         fault = _apply.run(rings.arrays, pending.arrays, by_write)
         if fault:
             raise explain(pending, fault)

@@ -79,7 +79,7 @@ class Piece(Bound):
 def write_piece(rings: Rings, writer: ThreadWriter, piece: Piece, start: int, stop: int) -> None:
     """Commit the writes with `start <= write < stop`, or raise at the first bad one. Keep the piece's lanes."""
     pending = writer.pending
-    if not (rings.storages.by_table or rings.sends_writes):
+    if not (rings.storages.are_used or rings.sends_writes):
         fault = _write.run(rings.arrays, pending.arrays, piece, start, stop, True)
         if fault:
             raise explain(pending, fault)

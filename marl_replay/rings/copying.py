@@ -27,6 +27,7 @@ class Snapshot(NamedTuple):
 
 
 def capture(rings: Rings) -> Snapshot:
+    """Of rings without a device."""
     reader = Reader(rings)
 
     def copy_rows() -> Snapshot:

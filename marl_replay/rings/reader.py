@@ -264,8 +264,14 @@ class Reader(RingView):
     def detached(self, allocate: Allocate | None = None) -> Iterator[None]:
         """During the block, the rows are a copy: the store of one moment, less the oldest rows that it lost meanwhile.
 
-        `allocate` gives the copy's arrays, if they are not to be in memory. Hold the lock.
+        `allocate` gives the copy's arrays, if they are not to be in memory. Hold the lock. A device may have no room
+        for a copy, so there the writers wait instead.
         """
+        if self.storages.on_device:
+            with self.storages.lock:
+                self.refresh()
+                yield
+            return
         room = None
         try:
             while not self.is_detached:

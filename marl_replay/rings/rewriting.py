@@ -1,12 +1,15 @@
 """Changing the reward and the extras of steps that are already stored."""
 
-from collections.abc import Mapping
-from typing import Annotated
+import functools
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any
 
 import numpy as np
 
 from marl_replay.kernels import YES, ArrayOf, Strided, address_of, copy, fence, kernel
 from marl_replay.rings.commit import advance_sequences
+from marl_replay.rings.device_columns import SPARE_ROW, Put
+from marl_replay.rings.device_writes import on_device
 from marl_replay.rings.index import encode_index
 from marl_replay.rings.owners import ALL_TAKEN, REWRITING, give_back, take
 from marl_replay.rings.rewritten_row import move_step_values
@@ -32,22 +35,39 @@ def rewrite(
     rings: Rings,
     rows: Rows,
     reward: np.ndarray | None,
-    extras: Mapping[str, list[np.ndarray]],
+    extras: Mapping[str, list[Any]],
     are_newest: bool = False,
 ) -> None:
     """Write checked values, in order, to those of these rows that are still steps. Python cannot interrupt it.
 
-    `reward` is float32 `[len(rows)]`. `extras` has for some names an array `[len(rows), *shape]` per leaf. If the
-    steps `are_newest` in their rings, no reader makes this wait.
+    `reward` is float32 `[len(rows)]`. `extras` has for some names an array `[len(rows), *shape]` per leaf, or a
+    tensor on the store's device. If the steps `are_newest` in their rings, no reader makes this wait.
     """
-    arrays = [array for leaves in extras.values() for array in leaves] + ([] if reward is None else [reward])
     writer = rings.writer()
     if reason := rings.rewrite_refusal or rings.backend.refusal:
         raise refusal(reason)
-    if not arrays or not len(rows):
+    if not len(rows) or (reward is None and not any(extras.values())):
         return
-    parts = [np.ascontiguousarray(array).reshape(len(rows), array[0].size).view(np.uint8) for array in arrays]
-    nbytes = np.array([part.shape[1] for part in parts])
+    has_device = rings.storages.on_device is not None
+    changes, values = _changes_on_host(rings, len(rows), reward, {} if has_device else extras)
+    lanes = np.flatnonzero(np.bincount(rows["lane"]))
+    locks = lanes if are_newest else np.append(rings.schema.lanes + REWRITING, lanes)
+    change_rows = functools.partial(
+        _rewrite.run, rings.arrays, locks, writer.staged.token, are_newest, rows, changes, values
+    )
+    if has_device:
+        change_rows = functools.partial(_rewrite_on_device, rings, rows, extras, change_rows)
+    with writer.in_use:
+        while (busy := change_rows()) != ALL_TAKEN:
+            rings.wait_for(busy)
+
+
+def _changes_on_host(
+    rings: Rings, rows: int, reward: np.ndarray | None, extras: Mapping[str, list[np.ndarray]]
+) -> tuple[_Changes, _RowBytes]:
+    arrays = [array for leaves in extras.values() for array in leaves] + ([] if reward is None else [reward])
+    parts = [np.ascontiguousarray(array).reshape(rows, array[0].size).view(np.uint8) for array in arrays]
+    nbytes = np.array([part.shape[1] for part in parts], np.int64)
     changes = np.zeros((len(rings.schema.agents), len(parts)), _CHANGE)
     changes["source_offset"] = nbytes.cumsum() - nbytes
     changes["nbytes"] = nbytes
@@ -56,13 +76,31 @@ def rewrite(
         changes["column"][list(group), : len(numbers)] = numbers
     if reward is not None:  # It is a part of column 0, the header.
         changes["target_offset"][:, -1] = _REWARD_OFFSET
-    values = np.concatenate(parts, axis=1)
-    lanes = np.flatnonzero(np.bincount(rows["lane"]))
-    locks = lanes if are_newest else np.append(rings.schema.lanes + REWRITING, lanes)
-    token = writer.staged.token
-    with writer.in_use:
-        while (busy := _rewrite.run(rings.arrays, locks, token, are_newest, rows, changes, values)) != ALL_TAKEN:
-            rings.wait_for(busy)
+    return changes, np.concatenate([np.empty((rows, 0), np.uint8), *parts], axis=1)
+
+
+def _rewrite_on_device(
+    rings: Rings, rows: Rows, extras: Mapping[str, list[Any]], change_rows: Callable[[], int]
+) -> int:
+    schema = rings.schema
+    columns = rings.device_columns
+    with columns.turn(), columns.writing(len(rows)):
+        cursors = rings.cursors[rows["lane"], rows["agent"]]
+        is_held = (cursors["tail"] <= rows["count"]) & (rows["count"] < cursors["head"])
+        is_step = is_held & rings.headers(rows)["is_step"]
+        puts = []
+        for group in schema.groups if extras else ():
+            # Of repeats the last wins, but a device writes in no fixed order.
+            backwards = np.flatnonzero(is_step & np.isin(rows["agent"], group))[::-1]
+            distinct, places = np.unique(
+                rings.row_numbers(schema.records[group[0]], rows[backwards]), return_index=True
+            )
+            numbers = np.full(len(rows), SPARE_ROW)
+            numbers[backwards[places]] = distinct
+            for name, leaves in extras.items():
+                own = schema.columns_of(group[0], "extras", name)
+                puts += [Put(column, numbers, values) for column, values in zip(own, leaves, strict=True)]
+        return columns.commit(on_device(columns, puts), change_rows)
 
 
 @kernel

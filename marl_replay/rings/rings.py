@@ -15,6 +15,7 @@ from gymnasium import spaces
 from marl_replay.common import is_within_another_call, new_lock
 from marl_replay.rings.backend import Backend
 from marl_replay.rings.commit import commit, commit_many, explain
+from marl_replay.rings.device_writes import GivenTensors, puts_for
 from marl_replay.rings.owners import (
     ALL_TAKEN,
     FIRST_WRITE,
@@ -83,13 +84,13 @@ class Rings(RingView):
         self.backend = backend
         self.identity = identity or uuid.uuid4().hex
         self.tables = {}
-        self.storages = Storages.empty(schema, storage)
         self.adapter_lock = new_lock()
         self._has_started = False
         self._may_lag = backend.is_shared
         """Whether another process may give the rows masks."""
         self._commits = np.zeros(1, np.int64)
         self.commits = self._commits.data
+        self.storages = Storages.empty(schema, storage, self.commits)
         try:
             # Files have these as plain integers.
             both = backend.array("cursors", (2, schema.lanes, len(schema.agents), WORDS_PER_CURSOR), _INT64, is_new)
@@ -197,7 +198,7 @@ class Rings(RingView):
         writer = threads.writer
         if writer is None:
             self.backend.join_writers()
-            needs_only_kernel = not (self._may_lag or self.sends_writes or self.storages.by_table)
+            needs_only_kernel = not (self._may_lag or self.sends_writes or self.storages.are_used)
             writer = threads.writer = ThreadWriter(self.arrays, PendingWrites(self.schema), needs_only_kernel)
             if threads is not self._threads:  # Another thread has just added masks.
                 return self.writer()
@@ -236,7 +237,7 @@ class Rings(RingView):
             except (OSError, OverflowError, MemoryError) as error:
                 raise self.backend.too_large(schema.nbytes, error) from None
 
-    def commit(self, writer: ThreadWriter, writes: int = 1) -> None:
+    def commit(self, writer: ThreadWriter, writes: int = 1, tensors: GivenTensors | None = None) -> None:
         """Store the first `writes` pending writes, or raise a `ValueError` and store nothing."""
         while True:
             if self.backend.refusal:
@@ -245,6 +246,8 @@ class Rings(RingView):
                 self._check_masks(writer)
             if self.storages.by_table:
                 fault = self._commit_compressed(writer, writes)
+            elif self.storages.on_device:
+                fault = self._commit_on_device(writer, writes, tensors or GivenTensors())
             else:
                 fault = (commit if writes < _MANY_LANES else commit_many).run(self.arrays, writer.staged, writes)
             if not fault:
@@ -266,6 +269,13 @@ class Rings(RingView):
             storages.has_waiting_writer = False
             storages.put_pending_values(writer.pending, writes, self.cursors["head"])
             return commit.run(self.arrays, writer.staged, writes)
+
+    def _commit_on_device(self, writer: ThreadWriter, writes: int, tensors: GivenTensors) -> int:
+        columns = self.device_columns
+        kernel = commit if writes < _MANY_LANES else commit_many
+        with columns.turn(), columns.writing(writes):
+            puts = puts_for(columns, self.arrays, writer.pending, writes, tensors)
+            return columns.commit(puts, lambda: kernel.run(self.arrays, writer.staged, writes))
 
     def commit_without_values(self, operation: int, lanes: np.ndarray) -> None:
         """`END` or `CLEAR` for these lanes."""

@@ -1,4 +1,4 @@
-"""A store's compressed values: their keys, and the turns that threads take on them."""
+"""The values that a store keeps apart from its rows: their keys, and the turns that threads take on them."""
 
 import copy
 import time
@@ -7,6 +7,7 @@ import numpy as np
 
 from marl_replay.common import new_lock
 from marl_replay.rings.compressed import LZ4Storage, block_of
+from marl_replay.rings.device_columns import DeviceColumns
 from marl_replay.rings.pending import AMEND, PendingWrites
 from marl_replay.rings.storage import ColumnStorage
 from marl_replay.schema import Schema, Table
@@ -19,10 +20,11 @@ _PAUSE_SECONDS = 1e-4
 
 
 class Storages:
-    """One `ColumnStorage` for each compressed table.
+    """One `ColumnStorage` for each compressed table, or the columns on a device.
 
     Attributes:
         by_table: these, by their tables' names.
+        on_device: the columns of a store with a device.
         lock: held around any call of one. A writer holds it from its `put` until its commit.
         has_waiting_writer: Python's locks are not fair, so readers pause for one.
     """
@@ -30,19 +32,29 @@ class Storages:
     def __init__(self, schema: Schema, by_table: dict[str, ColumnStorage]) -> None:
         self._schema = schema
         self.by_table = by_table
+        self.on_device: DeviceColumns | None = None
         self.lock = new_lock()
         self.has_waiting_writer = False
 
     @classmethod
-    def empty(cls, schema: Schema, kind: type[ColumnStorage] | None) -> "Storages":
+    def empty(cls, schema: Schema, kind: type[ColumnStorage] | None, commits: memoryview) -> "Storages":
         by_table = {}
         for table in schema.tables:
             if table.compressed:
                 by_table[table.name] = storage = (kind or LZ4Storage)(table.dtype.shape, table.dtype.base)
                 storage.put(_NO_VALUE, np.zeros(table.dtype.shape, table.dtype.base))
-        return cls(schema, by_table)
+        storages = cls(schema, by_table)
+        if schema.device is not None:
+            storages.on_device = DeviceColumns(schema, storages.lock, commits)
+        return storages
+
+    @property
+    def are_used(self) -> bool:
+        """If so, Python has to see each write."""
+        return bool(self.by_table) or self.on_device is not None
 
     def copy(self) -> "Storages":
+        """Of the compressed values."""
         with self.lock:
             return Storages(self._schema, copy.deepcopy(self.by_table))
 

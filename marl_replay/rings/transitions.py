@@ -48,7 +48,7 @@ COLUMN_PLACES = np.dtype(
         ("role", np.int64),  # 0 for a column that is passed over.
         ("pending_offset", np.int64),
         ("nbytes", np.int64),
-        ("is_compressed", np.int64),
+        ("is_apart", np.int64),  # The rows do not hold the value: it is compressed, or on a device.
         ("now", PLACE),
         ("next", PLACE),  # Of an observation or a state.
     ],
@@ -100,11 +100,11 @@ def _write_through_python(
 
 
 def _holds_pending_values(rings: Rings, pending: PendingWrites, lane: int) -> bool:
-    """Whether the compressed values of the first pending write are those of the lane's newest rows."""
+    """Of the values that are kept apart: whether the first pending write has those of the lane's newest rows."""
     for agent in np.flatnonzero(pending.arrays.given[0]).tolist():
         head = int(rings.cursors["head"][lane, agent])
         for column in rings.schema.columns[agent]:
-            if column.table.compressed:
+            if column.role != WITH_STEP and (column.table.compressed or column.on_device):
                 held = rings.read_column(column, rows_between(agent, lane, head - 1, head))
                 if held.tobytes() != pending.values(column)[0, column.table.member(agent)].tobytes():
                     return False
@@ -136,7 +136,7 @@ def _are_equal(first: int, second: int, nbytes: int) -> bool:
 
 @helper
 def _goes_on(rings: RingArrays, given: Transitions, number: int, lane: int) -> bool:
-    """It cannot compare compressed values."""
+    """It cannot compare the values that are kept apart."""
     for agent in range(len(given.agents)):
         cursor = rings.cursors[lane, agent]
         acts = _flag(given, given.agents[agent].acts, number)
@@ -145,7 +145,7 @@ def _goes_on(rings: RingArrays, given: Transitions, number: int, lane: int) -> b
         newest = position_of(cursor, rings.ring_size, cursor.head - 1)
         for i in range(given.columns.shape[1]):
             column = given.columns[agent, i]
-            if column.role == SHARED or (column.role == WITH_OBSERVATION and acts and not column.is_compressed):
+            if not column.is_apart and (column.role == SHARED or (column.role == WITH_OBSERVATION and acts)):
                 held = rings.columns[agent, i].address + newest * rings.columns[agent, i].stride
                 if not _are_equal(held, _address(given, column.now, number), column.nbytes):
                     return False

@@ -1,15 +1,16 @@
 """Reading rows by a set of cursors."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from marl_replay.kernels import Records
+from marl_replay.rings.device_columns import DeviceColumns
 from marl_replay.rings.pending import PendingWrites
 from marl_replay.rings.rows import COLUMN, RingArrays, Rows, take_column
 from marl_replay.rings.storages import Storages
-from marl_replay.schema import HEADER, Column, Schema, Table, Tree
+from marl_replay.schema import HEADER, Column, Schema, Table, Tree, to_numpy
 
 
 class RingView:
@@ -30,13 +31,18 @@ class RingView:
     storages: Storages
 
     @property
+    def device_columns(self) -> DeviceColumns:
+        """Of a store that has a device."""
+        return cast(DeviceColumns, self.storages.on_device)
+
+    @property
     def rows_held(self) -> np.ndarray:
         """`[lanes, agents]`."""
         return self.cursors["head"] - self.cursors["tail"]
 
     @property
     def nbytes_held(self) -> int:
-        """Compressed values count with their keys."""
+        """On the host. Compressed values count with their keys."""
         by_agent = self.rows_held.sum(0)
         return sum(int(by_agent[list(own.agents)].sum()) * own.stored_dtype.itemsize for own in self.schema.tables)
 
@@ -47,6 +53,8 @@ class RingView:
     def read_column(self, column: Column, rows: Rows) -> np.ndarray:
         """Copies of one leaf of held rows, whose agents must all have this column."""
         table = column.table
+        if column.on_device:
+            return to_numpy(self._take_on_device(column, rows))
         if table.compressed:
             return self.storages.values_of_keys(table, self._take(column.number, rows, table.stored_dtype))
         return self._take(column.number, rows, column.leaf.row_dtype)
@@ -55,6 +63,25 @@ class RingView:
         """Copies of one kind of field of held rows, whose agents are laid out like `agent`. None if it has none."""
         spec = self.schema.specs[kind][agent]
         return spec and spec.build(self.read_column(column, rows) for column in self.schema.columns_of(agent, kind))
+
+    def read_in_place(self, kind: str, agent: int, rows: Rows) -> Tree:
+        """As `read`, but the copies of a column on a device stay there."""
+        columns = self.schema.columns_of(agent, kind)
+        leaves = (self._take_on_device(own, rows) if own.on_device else self.read_column(own, rows) for own in columns)
+        return self.schema.specs[kind][agent].build(leaves)
+
+    def row_numbers(self, table: Table, rows: Rows) -> np.ndarray:
+        """Of held rows of a table's agents, in its columns on the device."""
+        cursors = self.cursors[rows["lane"], rows["agent"]]
+        members = 0 if table.shared else np.searchsorted(table.agents, rows["agent"])
+        places = (rows["count"] - cursors["origin"]) % self.schema.ring_size
+        return self.device_columns.first_row(members) + cursors["start"] + places
+
+    def _take_on_device(self, column: Column, rows: Rows) -> Any:
+        columns = self.device_columns
+        numbers = columns.device.move(self.row_numbers(column.table, rows))
+        with columns.turn():
+            return columns.take(column, numbers)
 
     def _take(self, column_number: int, rows: Rows, dtype: np.dtype) -> np.ndarray:
         out = np.empty(len(rows), dtype)
@@ -84,7 +111,7 @@ class RingView:
 
 
 def column_addresses(tables: Mapping[str, Any], pending: PendingWrites) -> np.ndarray:
-    """`RingArrays.columns`. `tables[name][member]` are that member's rows."""
+    """`RingArrays.columns`. `tables[name][member]` are that member's rows. A column on a device is all zeros."""
     schema = pending.schema
 
     def address(table: Table, agent: int, field: str) -> int:
@@ -93,8 +120,10 @@ def column_addresses(tables: Mapping[str, Any], pending: PendingWrites) -> np.nd
     entries = np.zeros((len(schema.agents), 1 + max(map(len, schema.columns))), COLUMN)
     for agent, columns in enumerate(schema.columns):
         record = schema.records[agent]
-        entries[agent, 0] = (address(record, agent, "header"), record.dtype.itemsize, HEADER.itemsize, 0, 0)
+        entries[agent, 0] = (address(record, agent, "header"), record.stored_dtype.itemsize, HEADER.itemsize, 0, 0)
         for column in columns:
+            if column.on_device:
+                continue
             stride = column.table.stored_dtype.itemsize
             nbytes = stride if column.table.compressed else column.leaf.nbytes
             start = address(column.table, agent, column.name)

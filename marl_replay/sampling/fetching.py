@@ -43,12 +43,14 @@ class Fetcher:
         self._layout = layout
         self._options = options
         self._is_listed = is_listed
-        self.device = None if options["device"] is None else Device(options["device"])
+        of_store = self._reader.schema.device
+        device = of_store if options["device"] is None else options["device"]
+        self.device = None if device is None else Device(device)
         hindsight = options["hindsight"]
         self._relabeller = hindsight and Relabeller(drawable, random, hindsight, options["gamma"])
         self._stops_teams = layout.joint and layout.n_step > 1
         self._copies_only = not (self._stops_teams or hindsight or is_listed or options["return_to_go"])
-        on_host = self.device is None or self.device.on_host
+        on_host = of_store is None and (self.device is None or self.device.on_host)
         self._may_pack = on_host and layout.n_step == 1 and not hindsight
         self.lookback = int(drawable.arrays.lookback.max())
         self._n_step = drawable.arrays.n_step
@@ -84,8 +86,8 @@ class Fetcher:
                 self._last_plain = picks.shape, self._reader.arrays, plan
             block = plan.new_block()
             plan.fill(block, picks, picks, NO_GOALS)
-            self._reader.check(picks, self.lookback, self._n_step)
             batch = Batch(plan.values(block))
+            self._reader.check(picks, self.lookback, self._n_step)
         else:
             batch = self._gather(picks, picks, picks.shape[1:], weights, is_draw)
         if is_draw:
@@ -139,8 +141,9 @@ class Fetcher:
         plan = self._plan((lanes,) if lane is None else (), _LATEST)
         block = plan.new_block()
         plan.fill(block, picks, picks, NO_GOALS)
+        batch = Batch(plan.values(block))
         self._reader.check(picks, self.lookback)
-        return Batch(plan.values(block))
+        return batch
 
     def field_names(self) -> set[str]:
         """Of a batch without weights or new goals. It takes the reader's lock."""
@@ -150,7 +153,7 @@ class Fetcher:
 
     def plan_for_mix(self, shape: tuple[int, ...], weighted: bool, source: int, sources: int) -> GatherPlan | None:
         """For `fill_share`, or None if this sampler can only fill whole batches. It takes the reader's lock."""
-        if self._relabeller or self._reader.storages.by_table:
+        if self._relabeller or self._reader.storages.are_used:
             return None
         with self._reader.lock:
             return self._plan(
@@ -206,8 +209,8 @@ class Fetcher:
             if relabelling and self._relabeller:
                 self._relabeller.check(relabelling, cells)
                 self._relabeller.correct(relabelling, fields)
-        self._reader.check(cells, self.lookback, self._n_step)
         values = plan.values(block)
+        self._reader.check(cells, self.lookback, self._n_step)
         values.stored.update(packed)
         return Batch(values)
 

@@ -93,7 +93,7 @@ class Mix:
         """An endless iterator of `sample(batch_size)`, drawn up to `depth` ahead on a background thread."""
         draw = functools.partial(self.sample, whole_number("batch_size", batch_size, 1))
         locks = [parts.drawable.reader.blocks_others for parts in self._parts]
-        return Prefetcher(draw, depth, self._parts[0].options["device"], lambda: any(held() for held in locks))
+        return Prefetcher(draw, depth, self._parts[0].fetcher.device, lambda: any(held() for held in locks))
 
     def _draw(self, batch_size: int, length: int | None, burn_in: int) -> Batch:
         """It takes no lock of its own. Of threads that draw at once, one may lose its remainders."""

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, Self
 
-from marl_replay.batch import Batch, Handover
+from marl_replay.batch import Batch, Device, Handover
 from marl_replay.common import whole_number
 
 
@@ -18,7 +18,9 @@ class Prefetcher:
     stops on `close()`, at the end of a `with` block, or when the iterator is dropped.
     """
 
-    def __init__(self, draw: Callable[[], Batch], depth: int, device: Any, blocks_draw: Callable[[], bool]) -> None:
+    def __init__(
+        self, draw: Callable[[], Batch], depth: int, device: Device | None, blocks_draw: Callable[[], bool]
+    ) -> None:
         """`blocks_draw` tells whether the calling thread holds a lock that `draw` needs, as a signal handler may."""
         self._ready: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._orders: queue.SimpleQueue[bool] = queue.SimpleQueue()

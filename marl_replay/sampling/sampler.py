@@ -67,7 +67,7 @@ class Sampler:
         stride: draw only the steps with `t % stride == 0`. Their neighbours in a sequence are still all steps.
         return_to_go: add the discounted sum of the rewards to the end of the life, as far as it is recorded.
         seed: equal seeds, data and calls give equal batches.
-        device: None for NumPy arrays, a torch device for tensors.
+        device: None for NumPy arrays, a torch device for tensors. On a store with a device, None means that one.
     """
 
     _joint = False
@@ -268,7 +268,7 @@ class Sampler:
     def prefetch(self, batch_size: int, depth: int = 2) -> Prefetcher:
         """An endless iterator of `sample(batch_size)`, drawn up to `depth` ahead on a background thread."""
         draw = functools.partial(self.sample, self._checked_size(batch_size))
-        return Prefetcher(draw, depth, self._options["device"], self._reader.blocks_others)
+        return Prefetcher(draw, depth, self._fetcher.device, self._reader.blocks_others)
 
     # Steps by their index
 

@@ -5,10 +5,21 @@ from typing import Any
 
 import numpy as np
 
-from marl_replay.batch import FieldValues
+from marl_replay.batch import FieldValues, take, where
 from marl_replay.common import names_in_words
 from marl_replay.rings import ROW, Rings, agent_of, count_of, lane_of, rewrite
-from marl_replay.schema import DoesNotFit, Schema, SpaceSpec, Tree, array_space, refusal, to_numpy
+from marl_replay.schema import (
+    DeviceValue,
+    DoesNotFit,
+    Leaf,
+    Schema,
+    SpaceSpec,
+    Tree,
+    array_space,
+    device_value,
+    refusal,
+    to_numpy,
+)
 
 _REWARD = SpaceSpec(array_space((), np.float32))
 
@@ -29,9 +40,9 @@ def write_back(rings: Rings, batch: FieldValues, reward: Any, extras: Mapping[st
 
     rows, is_written = _rows_of(batch, schema)
     values = _Values(schema, rows["agent"], is_written)
-    new_reward = None if reward is None else values.checked("reward", _REWARD, reward, must_be_finite=True)[0]
+    new_reward = None if reward is None else values.checked("reward", _REWARD, reward, is_reward=True)[0]
     new_extras = {
-        name: values.checked(f"extra {name!r}", SpaceSpec(schema.extras[name]), value, must_be_finite=False)
+        name: values.checked(f"extra {name!r}", SpaceSpec(schema.extras[name]), value, is_reward=False)
         for name, value in (extras or {}).items()
     }
     rewrite(rings, rows[is_written], new_reward, new_extras)
@@ -59,41 +70,54 @@ class _Values:
         self._agents = agents
         self._is_written = is_written
 
-    def checked(self, label: str, spec: SpaceSpec, value: Tree, *, must_be_finite: bool) -> list[np.ndarray]:
-        """One array per leaf, with the written entries one after the other."""
+    def checked(self, label: str, spec: SpaceSpec, value: Tree, *, is_reward: bool) -> list[Any]:
+        """One array per leaf, with the written entries one after the other. Extras on the store's device stay there."""
         try:
-            arrays = _converted(spec, value, self._is_written, must_be_finite)
+            arrays = self._converted(spec, value, self._is_written, is_reward)
         except DoesNotFit as problem:
-            raise self._refusal(label, spec, value, must_be_finite, problem) from None
-        return [array[self._is_written] for array in arrays]
+            raise self._refusal(label, spec, value, is_reward, problem) from None
+        written = np.flatnonzero(self._is_written)
+        pairs = zip(arrays, spec.leaves, strict=True)
+        return [take(array.reshape(self._is_written.size, *leaf.shape), written, 0) for array, leaf in pairs]
 
-    def _refusal(self, label: str, spec: SpaceSpec, value: Tree, must_be_finite: bool, problem: Exception) -> Exception:
+    def _refusal(self, label: str, spec: SpaceSpec, value: Tree, is_reward: bool, problem: Exception) -> Exception:
         """Name the first agent whose own entries are wrong, or all if the shape is."""
         agents = np.unique(self._agents).tolist()
         problems = {}
         for agent in agents:
             try:
-                _converted(spec, value, self._is_written & (self._agents == agent), must_be_finite)
+                self._converted(spec, value, self._is_written & (self._agents == agent), is_reward)
             except DoesNotFit as own:
                 problems[self._schema.agents[agent]] = str(own)
         first = next(iter(problems.values()), str(problem))
         who = names_in_words(agent for agent, own in problems.items() if own == first)
         return refusal(f"{label}{who and ' of ' + who}{first}")
 
+    def _converted(self, spec: SpaceSpec, value: Tree, mask: np.ndarray, is_reward: bool) -> list[Any]:
+        """As `spec.convert`, with zeros where the mask is false."""
+        arrays = []
+        for leaf, part in zip(spec.leaves, spec.split(value), strict=True):
+            own = None if is_reward else device_value(part, self._schema.device)
+            array = _converted_array(leaf, part, mask) if own is None else _converted_tensor(leaf, own.tensor, mask)
+            if is_reward and not np.isfinite(array).all():
+                raise DoesNotFit(f" is {array[~np.isfinite(array)][0]}, not a finite float32")
+            arrays.append(array)
+        return arrays
 
-def _converted(spec: SpaceSpec, value: Tree, mask: np.ndarray, must_be_finite: bool) -> list[np.ndarray]:
-    """As `spec.convert`, with zeros where the mask is false."""
-    arrays = []
-    for leaf, part in zip(spec.leaves, spec.split(value), strict=True):
-        try:
-            array = to_numpy(part)
-        except (ValueError, TypeError) as error:
-            raise DoesNotFit(f"{leaf.where} is not an array of numbers ({error})") from None
-        if array.shape[: mask.ndim] == mask.shape:
-            array = array.copy()
-            array[~mask] = 0
-        array = leaf.convert(array, mask.shape)
-        if must_be_finite and not np.isfinite(array).all():
-            raise DoesNotFit(f" is {array[~np.isfinite(array)][0]}, not a finite float32")
-        arrays.append(array)
-    return arrays
+
+def _converted_array(leaf: Leaf, value: Any, mask: np.ndarray) -> np.ndarray:
+    try:
+        array = to_numpy(value)
+    except (ValueError, TypeError) as error:
+        raise DoesNotFit(f"{leaf.where} is not an array of numbers ({error})") from None
+    if array.shape[: mask.ndim] == mask.shape:
+        array = array.copy()
+        array[~mask] = 0
+    return leaf.convert(array, mask.shape)
+
+
+def _converted_tensor(leaf: Leaf, tensor: Any, mask: np.ndarray) -> Any:
+    if tensor.shape[: mask.ndim] == mask.shape:
+        tensor = where(mask, tensor, tensor.new_zeros(()))
+    converted: Any = leaf.convert(DeviceValue(tensor), mask.shape)
+    return converted.tensor

@@ -15,6 +15,7 @@ from marl_replay.schema.checking import (
 )
 from marl_replay.schema.copier import Copier
 from marl_replay.schema.declared import MOST_NESTING, discrete_space, standard_space
+from marl_replay.schema.device_values import DeviceValue, device_value
 from marl_replay.schema.environments import (
     ONLY_AGENT,
     Description,
@@ -37,7 +38,7 @@ from marl_replay.schema.leaf_table import (
     clear_field,
     put_field,
 )
-from marl_replay.schema.masks import FREE, MaskSpec, has_size_of_one_mask, split_mask
+from marl_replay.schema.masks import FREE, MaskPart, MaskSpec, has_size_of_one_mask, split_mask
 from marl_replay.schema.schema import Schema, make_schema, ring_size_for
 from marl_replay.schema.spaces import MASK, Agent, DoesNotFit, Leaf, SpaceSpec, array_space
 from marl_replay.schema.tables import (
@@ -54,7 +55,7 @@ from marl_replay.schema.tables import (
     Table,
     partition,
 )
-from marl_replay.schema.trees import Tree, as_plain, leaves_of, map_tree, to_numpy
+from marl_replay.schema.trees import Tree, as_plain, leaves_of, map_tree, to_numpy, torch_dtype
 from marl_replay.schema.vmas import NO_VMAS_STATE, simulator_of
 
 __all__ = [
@@ -81,12 +82,14 @@ __all__ = [
     "Column",
     "Copier",
     "Description",
+    "DeviceValue",
     "DoesNotFit",
     "Fields",
     "Kind",
     "Leaf",
     "LeafTable",
     "LeafTableBuilder",
+    "MaskPart",
     "MaskSpec",
     "Place",
     "Schema",
@@ -104,6 +107,7 @@ __all__ = [
     "convert",
     "copied",
     "describe",
+    "device_value",
     "discrete_space",
     "flags_by_agent",
     "has_parts_for_agents",
@@ -123,4 +127,5 @@ __all__ = [
     "standard_space",
     "store_arguments",
     "to_numpy",
+    "torch_dtype",
 ]

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from marl_replay.common import names_in_words
+from marl_replay.schema.device_values import DeviceValue, device_value
 from marl_replay.schema.spaces import MASK, Agent, DoesNotFit, SpaceSpec, array_space
-from marl_replay.schema.trees import Tree
+from marl_replay.schema.trees import Tree, map_tree
 
 LABELS = {"obs": "observation", "action": "action", "extras": "extras", "mask": MASK, "state": "state"}
 """What messages call each kind of field."""
@@ -39,9 +40,19 @@ def convert(
         raise refusal(f"{label}{' of ' + names_in_words(who) if who else ''}{problem}") from None
 
 
-def copied(spec: SpaceSpec, value: Tree, label: str, who: tuple[Agent, ...], lead: tuple[int, ...] = ()) -> Tree:
-    """A checked copy of a value, in its space's dtypes."""
-    return spec.build(array.copy() for array in convert(spec, value, label, who, lead))
+def copied(
+    spec: SpaceSpec,
+    value: Tree,
+    label: str,
+    who: tuple[Agent, ...],
+    lead: tuple[int, ...] = (),
+    device: str | None = None,
+) -> Tree:
+    """A checked copy of a value, in its space's dtypes. Tensors on `device` stay there."""
+    if device is not None:
+        value = map_tree(lambda part: device_value(part, device) or part, value)
+    parts: list[Any] = convert(spec, value, label, who, lead)
+    return spec.build(part.tensor.clone() if type(part) is DeviceValue else part.copy() for part in parts)
 
 
 def scalar(kind: type, value: Any, label: str, who: tuple[Agent, ...], lead: tuple[int, ...] = ()) -> np.ndarray:

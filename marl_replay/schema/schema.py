@@ -26,10 +26,12 @@ class Schema:
     Attributes:
         ring_size: the rows of one agent in one lane.
         info_masks: the masks that come in infos, as the first `begin` showed them.
+        device: the full name of the torch device that keeps observations, state and extras, or None.
         specs: `specs[kind][agent]` is a `SpaceSpec`, or None if the agent lacks that kind of field.
         groups: the agents whose observations and actions agree in shape and dtype. `group_names` has their names.
         records: for each agent, the table with its headers and small leaves.
         columns: for each agent, all its columns.
+        device_columns: those on the device, each as its table's first agent has it.
     """
 
     observation_spaces: dict[Agent, spaces.Space]
@@ -41,6 +43,7 @@ class Schema:
     turn_based: bool
     compress: bool
     info_masks: dict[Agent, spaces.Space] = dataclasses.field(default_factory=dict)
+    device: str | None = None
 
     def __post_init__(self) -> None:
         self.agents = tuple(self.observation_spaces)
@@ -58,7 +61,7 @@ class Schema:
         self.groups = partition((obs.signature, action.signature) for obs, action in pairs)
         self.group_names = [tuple(self.agents[agent] for agent in group) for group in self.groups]
 
-        planner = TablePlanner(self.specs, self.compress)
+        planner = TablePlanner(self.specs, self.compress, has_device=self.device is not None)
         for number, agents in enumerate(self.groups):
             planner.add_group(f"group{number}", agents)
         everyone = tuple(self.numbers.values())
@@ -69,6 +72,12 @@ class Schema:
         self.tables = planner.tables
         self.records = planner.records
         self.columns = planner.columns
+        self.device_columns = [
+            column
+            for agent, own in enumerate(self.columns)
+            for column in own
+            if column.on_device and column.table.agents[0] == agent
+        ]
 
     def _specs_by_agent(self, by_agent: Mapping[Agent, spaces.Space], label: str) -> list[SpaceSpec | None]:
         known: dict[int, SpaceSpec] = {}
@@ -100,8 +109,12 @@ class Schema:
 
     @property
     def nbytes(self) -> int:
-        """The bytes of all tables when they are full."""
+        """The bytes of all tables on the host, when they are full."""
         return self.capacity * sum(len(table.agents) * table.stored_dtype.itemsize for table in self.tables)
+
+    @property
+    def device_nbytes(self) -> int:
+        return self.capacity * sum(len(column.table.agents) * column.leaf.nbytes for column in self.device_columns)
 
     def columns_of(self, agent: int, kind: str, key: str | None = None) -> list[Column]:
         """An agent's columns of one kind, in the order of their leaves. With `key`, those under that key of a Dict."""

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from gymnasium import spaces
 
+from marl_replay.schema.device_values import DeviceValue
 from marl_replay.schema.trees import Tree, map_tree, to_numpy
 
 Agent: TypeAlias = Hashable
@@ -65,8 +66,12 @@ class Leaf:
         return array
 
     def convert(self, value: Any, lead: tuple[int, ...] = ()) -> np.ndarray:
-        """`value` as an array of shape `lead + shape` in this leaf's dtype. It may share `value`'s memory."""
-        array = value if type(value) is np.ndarray and value.dtype == self.dtype else self.as_array(value)
+        """`value` as an array of shape `lead + shape` in this leaf's dtype. It may share `value`'s memory.
+
+        A `DeviceValue` stays one.
+        """
+        is_ready = (type(value) is np.ndarray and value.dtype == self.dtype) or type(value) is DeviceValue
+        array = value if is_ready else self.as_array(value)
         shape = lead + self.shape
         if array.shape != shape:
             one_each = math.prod(self.shape) == 1 and array.size == math.prod(lead)
@@ -74,7 +79,14 @@ class Leaf:
                 wanted = f"{shape} is needed" if lead else f"its space has {shape}"
                 raise DoesNotFit(f"{self.where} has shape {array.shape}, but {wanted}")
             array = array.reshape(shape)
+        if type(array) is DeviceValue:
+            return self._cast_on_device(array)
         return array if array.dtype == self.dtype else self._cast(array)
+
+    def _cast_on_device(self, value: DeviceValue) -> Any:
+        if (lost := value.first_lost_row(self.dtype)) is not None:
+            self._cast(lost)  # It raises, and names the number.
+        return value.astype(self.dtype)
 
     def _cast(self, array: np.ndarray) -> np.ndarray:
         if np.can_cast(array.dtype, self.dtype):

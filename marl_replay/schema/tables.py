@@ -36,31 +36,33 @@ SHARED = 3  # With each row, once for all agents of the lane.
 EPISODE_NUMBER = 4  # With each row, from the lane's count of episodes.
 
 _ROLES = {"obs": WITH_OBSERVATION, "action": WITH_STEP, "extras": WITH_STEP}
-_NEVER_COMPRESSED = {(MASK,), ("achieved_goal",), ("desired_goal",)}  # Kernels look into these.
+_GOALS = {("achieved_goal",), ("desired_goal",)}
+_NEVER_COMPRESSED = {(MASK,), *_GOALS}  # Kernels look into these.
 
 
 @dataclass(frozen=True)
 class Table:
-    """One array `[len(agents), rows]` of `dtype`. A `shared` table serves all agents from its first row."""
+    """One array `[len(agents), rows]` of `dtype`. A `shared` table serves all agents from its first row.
+
+    Attributes:
+        stored_dtype: what the host's rows hold. A compressed table has keys into a `ColumnStorage` there, which has
+            the values. Columns on a device are left out.
+    """
 
     name: str
     agents: tuple[int, ...]
     dtype: np.dtype
+    stored_dtype: np.dtype
     shared: bool = False
     compressed: bool = False
 
     def offset(self, name: str) -> int:
-        """Where a field lies in a row."""
-        return self.dtype.fields[name][1] if self.dtype.fields else 0
+        """Where a field lies in a row on the host."""
+        return self.stored_dtype.fields[name][1] if self.stored_dtype.fields else 0
 
     def member(self, agent: int) -> int:
         """An agent's position on the table's first axis."""
         return 0 if self.shared else bisect.bisect_left(self.agents, agent)
-
-    @property
-    def stored_dtype(self) -> np.dtype:
-        """A compressed table holds keys into a `ColumnStorage`, which has the values."""
-        return np.dtype(np.int64) if self.compressed else self.dtype
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,7 @@ class Column:
     leaf: Leaf
     role: int
     table: Table
+    on_device: bool
 
 
 def partition(keys: Iterable[Hashable]) -> list[tuple[int, ...]]:
@@ -87,8 +90,9 @@ def partition(keys: Iterable[Hashable]) -> list[tuple[int, ...]]:
 class TablePlanner:
     """Collects a schema's tables and columns. `specs[kind][agent]` is None where an agent lacks that field."""
 
-    def __init__(self, specs: Mapping[str, Sequence[SpaceSpec | None]], compress: bool) -> None:
+    def __init__(self, specs: Mapping[str, Sequence[SpaceSpec | None]], compress: bool, has_device: bool) -> None:
         self._specs = specs
+        self._has_device = has_device
         self._compress = compress
         self.tables: list[Table] = []
         self.records: dict[int, Table] = {}
@@ -98,7 +102,9 @@ class TablePlanner:
         """One table of records for these agents' small leaves, and one table for each large leaf."""
         leaves = {kind: self._leaves(kind, agents[0]) for kind in _ROLES}
         small = {key: leaf for own in leaves.values() for key, leaf in own.items() if leaf.nbytes <= LARGE}
-        record = Table(name, agents, _record_dtype(small))
+        on_device = {key for kind, own in leaves.items() for key in own if self._is_on_device(kind, own[key])}
+        on_host = {key: leaf for key, leaf in small.items() if key not in on_device}
+        record = Table(name, agents, _record_dtype(small), _record_dtype(on_host))
         self.tables.append(record)
         self.records.update(dict.fromkeys(agents, record))
         for kind, role in _ROLES.items():
@@ -116,18 +122,26 @@ class TablePlanner:
         spec = self._specs[kind][agent]
         return {f"{kind}{position}": leaf for position, leaf in enumerate(spec.leaves if spec else ())}
 
+    def _is_on_device(self, kind: str, leaf: Leaf) -> bool:
+        """Goals stay on the host, where hindsight's functions run."""
+        return self._has_device and (kind in ("state", "extras") or (kind == "obs" and leaf.path[:1] not in _GOALS))
+
     def _add_table(self, prefix: str, kind: str, key: str, agents: tuple[int, ...], role: int) -> Table:
         leaf = self._leaves(kind, agents[0])[key]
         shared = role == SHARED
         compressed = self._compress and kind == "obs" and leaf.path[:1] not in _NEVER_COMPRESSED
-        table = Table(prefix + key, agents[:1] if shared else agents, leaf.row_dtype, shared, compressed)
+        stored_dtype = np.dtype(np.int64) if compressed else leaf.row_dtype
+        if self._is_on_device(kind, leaf):
+            stored_dtype = np.dtype((np.uint8, (0,)))
+        table = Table(prefix + key, agents[:1] if shared else agents, leaf.row_dtype, stored_dtype, shared, compressed)
         self.tables.append(table)
         return table
 
     def _add_column(self, kind: str, key: str, agents: tuple[int, ...], role: int, table: Table) -> None:
         for agent in agents:
             own = self.columns[agent]
-            own.append(Column(len(own) + 1, kind, key, self._leaves(kind, agent)[key], role, table))
+            leaf = self._leaves(kind, agent)[key]
+            own.append(Column(len(own) + 1, kind, key, leaf, role, table, self._is_on_device(kind, leaf)))
 
 
 def _record_dtype(leaves: dict[str, Leaf]) -> np.dtype:

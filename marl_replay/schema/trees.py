@@ -1,5 +1,6 @@
 """Values in the shape of a Dict or Tuple space."""
 
+import functools
 import re
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
@@ -48,6 +49,20 @@ def to_numpy(value: Any) -> np.ndarray:
     array = np.asarray(value)
     is_short_float = array.dtype.isbuiltin == _ADDED_DTYPE and _SHORT_FLOATS.search(array.dtype.name)
     return array.astype(np.float32) if is_short_float else array
+
+
+@functools.cache
+def torch_dtype(dtype: np.dtype) -> Any:
+    import torch
+
+    return torch.from_numpy(np.empty(0, dtype)).dtype
+
+
+@functools.cache
+def numpy_dtype(dtype: Any) -> np.dtype:
+    """What `to_numpy` gives for a tensor of this dtype."""
+    name = str(dtype).removeprefix("torch.")
+    return np.dtype(np.float32 if _SHORT_FLOATS.search(name) else name)
 
 
 def as_plain(value: Any) -> Any:

@@ -8,12 +8,13 @@ import numpy as np
 from gymnasium import spaces
 
 from marl_replay.common import names_in_words
-from marl_replay.rings import BEGIN, PendingWrites, Rings, ThreadWriter, stage_arrays
+from marl_replay.rings import BEGIN, GivenTensor, GivenTensors, PendingWrites, Rings, ThreadWriter, stage_arrays
 from marl_replay.schema import (
     EVERYONE,
     LABELS,
     MASK,
     Agent,
+    DeviceValue,
     DoesNotFit,
     Schema,
     SpaceSpec,
@@ -24,7 +25,8 @@ from marl_replay.schema import (
     scalar,
     to_numpy,
 )
-from marl_replay.store.from_dicts import stage_state
+from marl_replay.store.from_dicts import checked_state
+from marl_replay.store.from_tensors import CallTensors
 
 _NEEDS_NO_CHECK = {"d": "dfl", "?": "?"}
 """For the dtype of rewards and that of flags, the dtypes that it can always hold."""
@@ -60,24 +62,50 @@ def write_arrays(rings: Rings, operation: int, arrays: tuple[Any, ...]) -> None:
     writer = rings.writer()
     with writer.in_use:
         writes = stage_arrays.run(writer.batch_path, operation, *arrays)
-        rings.commit(writer, writes or _stage_declined(rings, writer, operation, _Arrays(*arrays)))
+        if writes:
+            rings.commit(writer, writes)
+        elif rings.storages.on_device:
+            with rings.device_columns.writing(rings.schema.lanes):
+                _write_tensors(rings, writer, operation, _Arrays(*arrays))
+        else:
+            _write_declined(rings, writer, operation, _Arrays(*arrays))
 
 
-def _stage_declined(rings: Rings, writer: ThreadWriter, operation: int, given: _Arrays) -> int:
-    """Returns the number of pending writes."""
-    if writes := stage_arrays.run(writer.batch_path, operation, *map(as_plain, given)):
-        return writes
-    call = _BatchCall(rings, writer.pending, operation, given.lanes, given.present)
-    call.observe(given.observations, given.masks, given.state)
-    if operation != BEGIN:
-        call.act(given.actions, given.rewards, given.terminations, given.truncations, given.extras)
-    return call.writes
+def _write_declined(rings: Rings, writer: ThreadWriter, operation: int, given: _Arrays) -> None:
+    writes = stage_arrays.run(writer.batch_path, operation, *map(as_plain, given))
+    rings.commit(writer, writes or _BatchCall(rings, writer.pending, operation, given).writes)
+
+
+def _write_tensors(rings: Rings, writer: ThreadWriter, operation: int, given: _Arrays) -> None:
+    """To a store with a device."""
+    tensors = CallTensors(rings.schema, rings.device_columns.device)
+    given = given._replace(extras=_extras_by_agent(rings.schema, given.extras))
+    kinds = {"observations": "obs", "state": "state", "extras": "extras"}
+    arguments = [
+        tensors.for_device(kinds[name], value) if name in kinds else tensors.for_host(value)
+        for name, value in given._asdict().items()
+    ]
+    given = _Arrays(*tensors.fetched(arguments))
+    if not tensors.has_device_values:
+        _write_declined(rings, writer, operation, given)
+        return
+    call = _BatchCall(rings, writer.pending, operation, given)
+    rings.commit(writer, call.writes, GivenTensors(call.tensors, call.unseen))
 
 
 class _BatchCall:
-    """The checks of a call that the fast path has declined."""
+    """Checks and stages a call that the fast path has declined.
 
-    def __init__(self, rings: Rings, pending: PendingWrites, operation: int, lanes: Any, present: Any) -> None:
+    Attributes:
+        writes: the number of its pending writes.
+        tensors, unseen: those of `GivenTensors`.
+    """
+
+    def __init__(self, rings: Rings, pending: PendingWrites, operation: int, given: _Arrays) -> None:
+        lanes = given.lanes
+        present = given.present
+        self.tensors: list[GivenTensor] = []
+        self.unseen: np.ndarray | None = None
         self._rings = rings
         self._pending = pending
         self._schema = schema = pending.schema
@@ -92,6 +120,9 @@ class _BatchCall:
             pending.arrays.given[:writes] = True
         else:
             self._stage_scalars("given", present)
+        self._observe(given.observations, given.masks, given.state)
+        if operation != BEGIN:
+            self._act(given.actions, given.rewards, given.terminations, given.truncations, given.extras)
 
     def _checked_lanes(self, given: Any) -> np.ndarray:
         lanes = self._schema.lanes
@@ -105,12 +136,13 @@ class _BatchCall:
             raise refusal(f"lanes must be {wanted}, but is {array}")
         return array
 
-    def observe(self, observations: Tree, masks: Tree, state: Tree) -> None:
+    def _observe(self, observations: Tree, masks: Tree, state: Tree) -> None:
         if self._schema.info_masks:
             self._stage_masks(masks)
         elif masks is not None:
             raise refusal("action_masks were given, but the store's first begin had none")
-        stage_state(self._pending, self._cut(self._schema.specs["state"][0], state), self.writes)
+        state = self._cut(self._schema.specs["state"][0], state)
+        self._put("state", tuple(self._schema.numbers.values()), checked_state(self._schema, state, (self.writes,)))
         for agent in self._stage_field("obs", observations):
             given = self._pending.arrays.given[: self.writes, agent]
             if self._is_present_given and given.any():
@@ -118,14 +150,13 @@ class _BatchCall:
             given[:] = False
             self._has_absent = True
 
-    def act(self, actions: Tree, rewards: Any, terminations: Any, truncations: Any, extras: Tree) -> None:
-        """After `observe`."""
+    def _act(self, actions: Tree, rewards: Any, terminations: Any, truncations: Any, extras: Tree) -> None:
         self._require("action", self._stage_field("action", actions))
         self._require("reward", self._stage_scalars("reward", rewards))
         self._stage_scalars("terminated", terminations)
         self._stage_scalars("truncated", truncations)
         if self._schema.extras:
-            self._require("extras", self._stage_field("extras", self._extras_by_agent(extras)))
+            self._require("extras", self._stage_field("extras", _extras_by_agent(self._schema, extras)))
         elif extras:
             raise refusal("extras were given, but the store declares none")
         if self._has_absent and not self._schema.turn_based:
@@ -151,6 +182,7 @@ class _BatchCall:
                 for target, blank in zip(pending.targets[kind][agent], spec.blank() if spec else (), strict=True):
                     target[: self.writes][dies[:, agent]] = blank
         given |= dies
+        self.unseen = dies
 
     # Fields with spaces
 
@@ -163,9 +195,19 @@ class _BatchCall:
             names = schema.group_names[number]
             spec = schema.specs[kind][schema.groups[number][0]]
             arrays = convert(spec, self._cut(spec, value), LABELS[kind], names, (self.writes, len(names)))
-            for target, array in zip(self._pending.group_targets[kind][number], arrays, strict=True):
-                target[: self.writes] = array
+            self._put(kind, schema.groups[number], arrays)
         return ()
+
+    def _put(self, kind: str, agents: tuple[int, ...], arrays: Sequence[Any]) -> None:
+        """For agents that are neighbours in their table. An array without an agent axis is each one's."""
+        for column, array in zip(self._schema.columns_of(agents[0], kind), arrays, strict=True):
+            members = range(column.table.member(agents[0]), column.table.member(agents[-1]) + 1)
+            if type(array) is DeviceValue:
+                self.tensors.append(GivenTensor(column, members, array))
+            else:
+                has_agents = array.ndim == 2 + len(column.leaf.shape)
+                target = self._pending.values(column)[: self.writes, members.start : members.stop]
+                target[...] = array if has_agents else array[:, None]
 
     def _is_by_agent(self, kind: str, values: Tree) -> bool:
         """A Dict space may have the agents' names as its keys. Values that fit it as `[N, A, ...]` are its own."""
@@ -190,28 +232,16 @@ class _BatchCall:
                 continue
             if values.get(name) is None:
                 left_out.append(agent)
-                arrays = spec.blank()
+                arrays = spec.blank((1,))
             else:
                 arrays = convert(spec, self._cut(spec, values[name]), LABELS[kind], (name,), (self.writes,))
-            for target, array in zip(self._pending.targets[kind][agent], arrays, strict=True):
-                target[: self.writes] = array
+            self._put(kind, (agent,), arrays)
         return left_out
 
     def _refuse_strangers(self, label: str, values: Mapping[Any, Any]) -> None:
         if not values.keys() <= self._schema.numbers.keys():
             strangers = names_in_words(key for key in values if key not in self._schema.numbers)
             raise refusal(f"{label} is given for {strangers}, but the agents are {names_in_words(self._schema.agents)}")
-
-    def _extras_by_agent(self, extras: Tree) -> Tree:
-        """`{name: {agent: array}}` as `{agent: {name: array}}`. Any other form stays as it is."""
-        schema = self._schema
-        if not (isinstance(extras, Mapping) and extras.keys() == schema.extras.keys()):
-            return extras
-        for name, values in extras.items():
-            if not _names_agents(schema, values) or _has_keys_of(schema.extras[name], values):
-                return extras
-        agents = dict.fromkeys(agent for values in extras.values() for agent in values)
-        return {agent: {name: own[agent] for name, own in extras.items() if agent in own} for agent in agents}
 
     def _per_group(self, kind: str, values: Tree) -> Sequence[Tree]:
         groups = self._schema.groups
@@ -251,6 +281,8 @@ class _BatchCall:
     def _cut_array(self, value: Any) -> Any:
         if self._chosen is None:
             return value
+        if type(value) is DeviceValue:
+            return value.cut(self._chosen)
         try:
             return to_numpy(value)[self._chosen] if len(value) == len(self._chosen) else value
         except (ValueError, TypeError, IndexError):
@@ -287,6 +319,17 @@ class _BatchCall:
         if is_plain and values.dtype.char in _NEEDS_NO_CHECK[target.dtype.char]:
             return values
         return scalar(float if name == "reward" else bool, values, name, who, target.shape)
+
+
+def _extras_by_agent(schema: Schema, extras: Tree) -> Tree:
+    """`{name: {agent: array}}` as `{agent: {name: array}}`. Any other form stays as it is."""
+    if not (isinstance(extras, Mapping) and extras.keys() == schema.extras.keys()):
+        return extras
+    for name, values in extras.items():
+        if not _names_agents(schema, values) or _has_keys_of(schema.extras[name], values):
+            return extras
+    agents = dict.fromkeys(agent for values in extras.values() for agent in values)
+    return {agent: {name: own[agent] for name, own in extras.items() if agent in own} for agent in agents}
 
 
 def _shape_of(values: Any) -> tuple[int, ...] | None:

@@ -72,7 +72,7 @@ def stage_observations(
     pending.arrays.given[0] = False
     for agent, observation in observations.items():
         _put_observation(pending, 0, agent, observation, infos)
-    stage_state(pending, state)
+    _put_state(pending, state)
 
 
 def stage_declined_step(writer: ThreadWriter, lane: int, step: Step, state: Tree) -> None:
@@ -83,7 +83,7 @@ def stage_declined_step(writer: ThreadWriter, lane: int, step: Step, state: Tree
     if not any(alive):
         raise no_episode(lane)
     stage_step(writer.pending, 0, lane, alive, step)
-    stage_state(writer.pending, state)
+    _put_state(writer.pending, state)
 
 
 def _stage_as_plain(writer: ThreadWriter, operation: int, lane: int, step: Step, state: Tree) -> bool:
@@ -146,21 +146,19 @@ def stage_step(pending: PendingWrites, write: int, lane: int, alive: list[int], 
         _put_observation(pending, write, agent, observation, infos)
 
 
-def stage_state(pending: PendingWrites, state: Tree, writes: int | None = None) -> None:
-    """One state for the first pending write, or `[writes, *shape]` for several."""
-    spec = pending.schema.specs["state"][0]
-    if spec is None:
-        if state is not None:
-            raise refusal("state was given, but the store has no state_space")
-        return
-    if state is None:
+def _put_state(pending: PendingWrites, state: Tree) -> None:
+    for target, array in zip(pending.group_targets["state"][0], checked_state(pending.schema, state), strict=True):
+        target[0] = array
+
+
+def checked_state(schema: Schema, state: Tree, lead: tuple[int, ...] = ()) -> list[np.ndarray]:
+    """One array for each leaf of the store's state."""
+    spec = schema.specs["state"][0]
+    if spec is None and state is not None:
+        raise refusal("state was given, but the store has no state_space")
+    if spec is not None and state is None:
         raise refusal("state is missing, though the store has a state_space")
-    arrays = convert(spec, state, "state", (), () if writes is None else (writes,))
-    for target, array in zip(pending.group_targets["state"][0], arrays, strict=True):
-        if writes is None:
-            target[0] = array
-        else:
-            target[:writes] = array[:, None]
+    return [] if spec is None else convert(spec, state, "state", (), lead)
 
 
 def _check_agents(pending: PendingWrites, **dicts: AgentDict) -> None:

@@ -12,6 +12,7 @@ def held_steps(reader: Reader, agent: int, kind: str, size: int) -> Iterator[Tre
     """One kind of field, or "reward", of at least 1 and at most `size` steps at a time.
 
     They are the steps as of the reader's last `refresh`, less those that are overwritten or cleared before their turn.
+    What the store keeps on a device stays there.
     """
     for lane, cursor in enumerate(reader.cursors[:, agent].copy()):
         newest = int(cursor["head"]) - 1
@@ -20,7 +21,9 @@ def held_steps(reader: Reader, agent: int, kind: str, size: int) -> Iterator[Tre
             rows = rows_between(agent, lane, start, min(start + size, newest))
             headers = reader.headers(rows)
             steps = np.flatnonzero(headers["is_step"])
-            values = headers["reward"][steps] if kind == "reward" else reader.read(kind, agent, rows.take(steps))
+            values = (
+                headers["reward"][steps] if kind == "reward" else reader.read_in_place(kind, agent, rows.take(steps))
+            )
             oldest = int(reader.oldest_intact(lane)[agent])
             lost = int(steps.searchsorted(oldest - start))
             if lost < len(steps):

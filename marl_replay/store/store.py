@@ -1,5 +1,6 @@
 """The store: every agent's raw trajectory, each observation once."""
 
+import dataclasses
 import os
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -10,6 +11,7 @@ from typing import Any, Self
 import numpy as np
 from gymnasium import spaces
 
+from marl_replay.batch import Device
 from marl_replay.common import names_in_words, size_in_words
 from marl_replay.files import (
     SharedMemory,
@@ -29,6 +31,8 @@ from marl_replay.rings import (
     Rings,
     Snapshot,
     capture,
+    moved,
+    on_host,
     restore,
     stage_dicts,
 )
@@ -66,9 +70,11 @@ class Store(Views):
         shared: keep the store in shared memory, all of which is taken now.
         compress: keep observations of more than 512 bytes compressed, without loss.
         storage: a subclass of `ColumnStorage`, which keeps those observations in a way of its own instead.
+        device: keep observations, state and extras in tensors on this torch device. All that memory is taken now.
+            Samplers then return tensors there. Not with `path`, `shared`, `compress` or `storage`.
 
     Raises:
-        MemoryError: the capacity cannot be reserved. Unless the store is `shared`, one beyond the machine's
+        MemoryError: the capacity cannot be reserved. Without `shared` or `device`, one beyond the machine's
             memory is only a warning.
 
     Example:
@@ -93,8 +99,10 @@ class Store(Views):
         shared: bool = False,
         compress: bool = False,
         storage: type[ColumnStorage] | None = None,
+        device: Any = None,
     ) -> None:
         _check_storage(storage)
+        device = _checked_device(device, path=path, shared=shared, compress=compress, storage=storage)
         schema = make_schema(
             observation_spaces,
             action_spaces,
@@ -105,6 +113,8 @@ class Store(Views):
             turn_based=turn_based,
             compress=compress or storage is not None,
         )
+        if device is not None:
+            schema = dataclasses.replace(schema, device=device)
         if path is not None:
             self.rings = create_on_disk(schema, path)
         else:
@@ -162,7 +172,7 @@ class Store(Views):
                 as float32. Integer actions need theirs.
             capacity: for a store with room for more. One that is too small is refused.
             progress: show a bar on a terminal.
-            store_options: those of `Store`.
+            store_options: those of `Store`. With a `device`, the store is filled on the host and then moved.
 
         Raises:
             ValueError: an array does not fit the others or its space. The message names it.
@@ -187,7 +197,12 @@ class Store(Views):
             "next_state": next_state,
         }
         arrays = bulk.Arrays(fields, extras, agents, observation_space, action_space, capacity, progress)
-        return bulk.read_arrays(arrays, cls, store_options)
+        others = {name: store_options.get(name) for name in ("path", "shared", "compress", "storage")}
+        device = _checked_device(store_options.pop("device", None), **others)
+        store = bulk.read_arrays(arrays, cls, store_options)
+        if device is not None:
+            store.rings = moved(store.rings, device)
+        return store
 
     @classmethod
     def from_rings(cls, rings: Rings) -> Self:
@@ -231,10 +246,15 @@ class Store(Views):
         return self.rings.schema.capacity
 
     @property
+    def device(self) -> Any:
+        """The `torch.device` that keeps observations, state and extras, or None."""
+        return None if self.rings.schema.device is None else self.rings.device_columns.device.device
+
+    @property
     def nbytes(self) -> int:
-        """The size of the store when full. Compressed observations count with the size they have now."""
+        """The size when full, on the host and a device. Compressed observations count with the size they have now."""
         self.rings.catch_up()
-        return self.rings.schema.nbytes + self.rings.storages.nbytes
+        return self.rings.schema.nbytes + self.rings.schema.device_nbytes + self.rings.storages.nbytes
 
     def __len__(self) -> int:
         """The environment steps held, over all lanes; in a turn-based store, all agents' steps."""
@@ -265,6 +285,7 @@ class Store(Views):
             "state": schema.state_space is not None,
             f"extras {names_in_words(schema.extras)}": schema.extras,
             "compressed": schema.compress,
+            f"on {schema.device}": schema.device is not None,
             "on disk": self.rings.backend.durable,
             "shared": isinstance(self.rings.backend, SharedMemory),
         }
@@ -372,6 +393,8 @@ class Store(Views):
         """`add` for `N` lanes at once, from arrays `[N, A, ...]` with agents in the order of `agents`.
 
         Each may also be a dict by agent of `[N, ...]`. An agent that the observations leave out is not `present`.
+        Observations, state and extras that are tensors on the store's device stay there. The other tensors there come
+        to the host together, so the call waits for the device once at most.
 
         Args:
             actions, observations, action_masks: `[N, A, *shape]`, or dicts and tuples of such arrays. If the
@@ -419,16 +442,32 @@ class Store(Views):
 
     # Keeping it
 
+    def to(self, device: Any) -> Self:
+        """A copy of the store as of one moment, on a torch device, or with None in NumPy arrays in memory.
+
+        Raises:
+            MemoryError: the device has no room for it.
+
+        Example:
+            >>> mr.AgentSampler(store.to("cpu"), "a").all().obs
+            tensor([0, 1, 2])
+        """
+        device = _checked_device(device)
+        if device is None and self.device is None:
+            return self.from_rings(restore(capture(self.rings)))
+        return self.from_rings(moved(self.rings, device))
+
     def save(self, path: PathLike) -> None:
         """Write a checkpoint directory, atomically: whatever happens, an earlier one at `path` stays whole.
 
         Writers go on meanwhile. It holds the store as of one moment, less the oldest rows that they overwrite first.
-        Observations that `compress` or a `storage` keeps are saved in LZ4.
+        Observations that `compress` or a `storage` keeps are saved in LZ4. A store on a device is first copied to the
+        host, and writers wait for that.
 
         Raises:
             FileExistsError: `path` holds something that is not a checkpoint.
         """
-        save_checkpoint(self.rings, path)
+        save_checkpoint(on_host(self.rings), path)
 
     @classmethod
     def load(
@@ -439,6 +478,7 @@ class Store(Views):
         mmap: bool = False,
         storage: type[ColumnStorage] | None = None,
         shared: bool = False,
+        device: Any = None,
     ) -> Self:
         """Read a checkpoint. `add` then continues an open episode, and `begin` truncates it.
 
@@ -447,13 +487,15 @@ class Store(Views):
             mmap: map the files instead of reading them. Such a store is read-only. Compressed observations are
                 unpacked into a temporary file first.
             storage: as for `Store`. Any checkpoint loads into any kind of column.
-            shared: as for `Store`.
+            shared, device: as for `Store`.
 
         Raises:
             CheckpointError: a file is damaged, missing or of a newer format.
         """
         _check_storage(storage)
-        return cls.from_rings(load_checkpoint(path, capacity, mmap, storage, shared))
+        device = _checked_device(device, mmap=mmap, storage=storage, shared=shared)
+        rings = load_checkpoint(path, capacity, mmap, storage, shared)
+        return cls.from_rings(rings if device is None else moved(rings, device))
 
     @classmethod
     def open(cls, path: PathLike, *, readonly: bool = False) -> Self:
@@ -478,10 +520,10 @@ class Store(Views):
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy is a store in memory with the same rows, wherever the original lives."""
+        """A copy is a store in memory with the same rows, wherever the original lives. It keeps a device."""
         if get_spawning_popen() is not None and self.rings.backend.is_shared:  # As with cloudpickle, for a new process.
             return _arrive, self.rings.backend.for_other_process(self.rings)
-        return _from_snapshot, (capture(self.rings),)
+        return _from_snapshot, (capture(on_host(self.rings)), self.rings.schema.device)
 
 
 def _for_other_process(store: Store) -> Any:
@@ -500,8 +542,18 @@ def _arrive(function: Callable[..., Rings], arguments: tuple[Any, ...]) -> Store
     return Store.from_rings(function(*arguments))
 
 
-def _from_snapshot(snapshot: Snapshot) -> Store:
-    return Store.from_rings(restore(snapshot))
+def _from_snapshot(snapshot: Snapshot, device: str | None = None) -> Store:
+    rings = restore(snapshot)
+    return Store.from_rings(rings if device is None else moved(rings, device))
+
+
+def _checked_device(device: Any, **others: object) -> str | None:
+    """Its full name. `others` are the options that a store on a device cannot have."""
+    if device is None:
+        return None
+    if given := [f"{name}=" for name, value in others.items() if value]:
+        raise ValueError(f"device= keeps values in tensors, so it cannot be combined with {' or '.join(given)}.")
+    return Device(device).name
 
 
 def _check_storage(storage: object) -> None:

@@ -96,7 +96,8 @@ class TransitionWriter:
             for column in own:
                 role = 0 if column.role == SHARED and agent else column.role
                 offset = pending.value_offset(agent, column)
-                columns[agent, column.number] = role, offset, column.leaf.nbytes, column.table.compressed, zeros, zeros
+                is_apart = column.table.compressed or column.on_device
+                columns[agent, column.number] = role, offset, column.leaf.nbytes, is_apart, zeros, zeros
         return columns
 
     def _note_places(self, number: int, agents: np.ndarray, columns: np.ndarray) -> None:

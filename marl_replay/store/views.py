@@ -14,6 +14,9 @@ def field_view(rings: Rings, kind: str, agent: int, *, writable: bool = False) -
     """One kind of field of an agent's group. Writes to a `writable` view are neither checked nor locked."""
     leaves = []
     for column in rings.schema.columns_of(agent, kind):
+        if column.on_device:
+            leaves.append(rings.device_columns.view(column))
+            continue
         table = _table_view(rings, column.table, writable)
         leaves.append(table[column.name] if table.dtype.fields else table)
     return rings.schema.specs[kind][agent].build(leaves)
@@ -41,7 +44,8 @@ def _table_view(rings: Rings, table: Table, writable: bool) -> np.ndarray:
 class Views:
     """Read-only arrays `[agents, capacity, ...]` in ring order, lane after lane. They show later writes.
 
-    A row that is no step has zeros for its action, reward and flags.
+    A row that is no step has zeros for its action, reward and flags. Of a store with a device, `obs` is a tensor
+    there, which torch cannot make read-only.
     """
 
     rings: Rings

@@ -49,6 +49,8 @@ class Recorder:
     """Mixed into a wrapper of the environment's own kind."""
 
     env: Any
+    _device: str | None = None
+    """The store's, if this recorder hands it tensors."""
 
     def __init__(self, env: Any, store: Store, lane: int, agents: list[Agent]) -> None:
         super().__init__(env)  # type: ignore[call-arg]
@@ -88,7 +90,10 @@ class Recorder:
         if not isinstance(values, Mapping) or values.keys() - self._extra_specs.keys():
             given = list(values) if isinstance(values, Mapping) else type(values).__name__
             raise refusal(f"extras of {names_in_words(who)} are {given}, but declared are {list(self._extra_specs)}")
-        return {name: copied(self._extra_specs[name], values[name], f"extra {name!r}", who, lead) for name in values}
+        return {
+            name: copied(self._extra_specs[name], values[name], f"extra {name!r}", who, lead, self._device)
+            for name in values
+        }
 
     def _copy_action(self, agent: Agent, action: Any) -> Tree:
         """Checked and copied before the step: the environment may change it, and cannot take a step back."""

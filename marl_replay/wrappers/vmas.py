@@ -8,6 +8,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from marl_replay.batch import is_tensor, take
 from marl_replay.common import whole_number
 from marl_replay.schema import Agent, Tree, check_action, convert, map_tree, refusal, simulator_of, to_numpy
 from marl_replay.store import Store
@@ -34,6 +35,8 @@ class _VmasRecorder(Recorder):
         schema = store.rings.schema
         self._can_stack = agents == self._names == store.agents and len(schema.groups) == 1
         self._stack = torch.stack
+        self._first_agent = schema.numbers[agents[0]]
+        self._device = schema.device
 
     def set_extras(self, extras: Mapping[Any, Any]) -> None:
         """Give the next step's extras, `{agent: {name: [copies, ...]}}`. Those left out are read from its infos."""
@@ -56,7 +59,12 @@ class _VmasRecorder(Recorder):
         """The `lanes` of a call for the copies of a mask, and the trees as that call needs them."""
         if len(self._lanes) == self.store.lanes:
             return (copies, *trees)
-        return (self._lane + np.flatnonzero(copies), *map_tree(lambda leaf: to_numpy(leaf)[copies], trees))
+        chosen = np.flatnonzero(copies)
+        return self._lane + chosen, *map_tree(lambda leaf: take(self._in_stores_kind(leaf), chosen, 0), trees)
+
+    def _in_stores_kind(self, array: Any) -> Any:
+        """A store with a device takes tensors as they are."""
+        return array if self._device is not None and is_tensor(array) else to_numpy(array)
 
     def _begin(self, observations: Any, copies: np.ndarray) -> None:
         lanes, by_agent = self._of_copies(copies, self._by_agent("observation", observations))
@@ -76,13 +84,13 @@ class _VmasRecorder(Recorder):
         parts = values if type(values) is list and self._can_stack else list(self._by_agent(label, values).values())
         if self._can_stack and len(parts) == len(self._names):
             with contextlib.suppress(TypeError, RuntimeError):  # They are no tensors, or differ in shape.
-                return to_numpy(self._stack(parts, 1))
+                return self._in_stores_kind(self._stack(parts, 1))
         return self._by_agent(label, values)
 
     def _copy_actions(self, actions: Any) -> Tree:
         """VMAS changes its input in place. It also needs proper actions for the copies that have ended."""
         stacked = self._for_store("action", actions)
-        if type(stacked) is np.ndarray:
+        if type(stacked) is not dict:
             with contextlib.suppress(ValueError):  # The loop below finds whose it is.
                 return self._checked_action(self._names[0], stacked, (len(self._lanes), len(self._names)))
         by_agent = self._by_agent("action", actions).items()
@@ -105,9 +113,7 @@ class _VmasRecorder(Recorder):
             raise refusal("VMAS was reset or stepped past the recorder, which would join episodes. Call the recorder's")
         observations, rewards, terminations, truncations, infos = result = self.env.step(actions)
         self._ages += 1
-        flags = [
-            to_numpy(own)[:, None].repeat(len(self.store.rings.schema.agents), 1) for own in (terminations, truncations)
-        ]
+        flags = [self._in_stores_kind(terminations), self._in_stores_kind(truncations)]
         arrays = [moves, self._for_store("observation", observations), self._for_store("reward", rewards), *flags]
         extras = self._all_extras(infos) if self._extra_specs else None
         if self._all_go_on:
@@ -115,8 +121,8 @@ class _VmasRecorder(Recorder):
         else:
             lanes, *arrays, extras = self._of_copies(self._is_open(), *arrays, extras or {})
             self.store.add_batch(*arrays, extras=extras, lanes=lanes)
-        if any(map(np.count_nonzero, flags)):
-            self._all_go_on = False
+        if self._all_go_on:  # All agents of a copy end together.
+            self._all_go_on = bool(self.store.rings.cursors["alive"][:, self._first_agent].all())
         return result
 
     def _all_extras(self, infos: Any) -> dict[Agent, dict[str, Tree]]:

@@ -15,8 +15,7 @@ from marl_replay.batch import BlockLayout, Device
 from marl_replay.export import as_dataset
 from tests.play import NUMBER, live, numbers_store
 
-NEEDS_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-DEVICES = ["cpu", pytest.param("cuda", marks=NEEDS_CUDA)]
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 READERS = {
     "part": lambda batch: batch["b"].obs,
     "team": lambda batch: batch[["b"]].obs[0],
@@ -186,7 +185,7 @@ def test_arrays_that_travel_to_a_device_as_one_block_arrive_apart():
     for target, array in zip(layout.cut(block.numpy()), arrays, strict=True):
         target[...] = array
 
-    tensors = device.send_block(block, layout)
+    tensors = device.send_block(block, layout, range(len(arrays)))
 
     assert [(t.numpy().dtype, t.tolist()) for t in tensors] == [(array.dtype, array.tolist()) for array in arrays]
     assert_tensors_are_apart(*tensors[:2], tensors[2:])
@@ -205,7 +204,7 @@ def test_on_another_device_every_field_has_its_shape_and_dtype():
     assert forms(joint(**options).sample_sequences(4, 2).to("meta")) == wanted
 
 
-@NEEDS_CUDA
+@pytest.mark.cuda
 def test_a_data_loader_pins_a_batch():
     (batch,) = DataLoader(as_dataset(joint(device="cpu"), 4, batches=1), batch_size=None, pin_memory=True)
 

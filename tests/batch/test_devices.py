@@ -74,9 +74,9 @@ class PretendCuda(threading.local):
                 wait_event=lambda event: calls.append(("wait", self.stream, event)),
             )
 
-        def send_block(_, block, layout):
+        def send_block(_, block, layout, wanted):
             calls.append(("send to", self.index))
-            return [torch.from_numpy(array).as_subclass(Sent) for array in layout.cut(block.numpy())]
+            return [torch.from_numpy(layout.cut(block.numpy())[number]).as_subclass(Sent) for number in wanted]
 
         monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
         monkeypatch.setattr(torch.cuda, "current_device", lambda: self.index)
@@ -102,7 +102,7 @@ def test_prefetch_delivers_to_the_callers_device_and_makes_the_callers_stream_wa
     assert batch.obs.kept_for == batch.reward.kept_for == batch.index.kept_for == "learner"
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.cuda
 def test_on_cuda_a_prefetched_batch_is_whole_on_another_stream():
     frames = [np.full(100_000, number) for number in range(9)]
     sampler = mr.AgentSampler(one_life(frames, seen=spaces.Box(0, 9, (100_000,))), device="cuda")

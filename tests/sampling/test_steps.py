@@ -199,9 +199,7 @@ def test_flat_joins_the_agents_one_hot_with_zeros_for_the_absent():
         mr.IndependentSampler(store).sample(1).flat("obs")
 
 
-cuda = pytest.param(
-    "cuda", marks=pytest.mark.skipif(not (HAS_TORCH and torch.cuda.is_available()), reason="no CUDA device")
-)
+cuda = pytest.param("cuda", marks=pytest.mark.cuda)
 
 
 @pytest.mark.parametrize("device", ["cpu", "meta", cuda])

@@ -13,6 +13,10 @@ OBSERVATIONS = 3  # Several frames, which are padded as observations are.
 ACTIONS = 4  # Several frames, with zeros before the first.
 MASK = 5
 
+# What a copy that is `deferred` writes for each frame.
+ADDRESSES = 1  # For `copy_large`.
+ROW_NUMBERS = 2  # Of a column on a device. Its `source` is that of the agent's first row, and its `stride` is 1.
+
 COPY = np.dtype(
     [
         ("mode", np.int64),
@@ -24,7 +28,7 @@ COPY = np.dtype(
         ("in_record", np.int64),  # The value is in the same table as the header.
         ("frames", np.int64),
         ("lag", np.int64),  # The last frame is this many steps earlier.
-        ("deferred", np.int64),  # It writes only the frames' addresses, for `copy_large`.
+        ("deferred", np.int64),  # 0 if it copies the frames themselves.
         ("code", np.int64),  # The `number_code` of a mask.
         ("first_part", np.int64),  # A mask's parts are `mask_parts[first_part:end_part]`.
         ("end_part", np.int64),

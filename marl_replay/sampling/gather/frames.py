@@ -1,8 +1,8 @@
 """The copies that follow a ring back, as history does, or that read a table of their own."""
 
 from marl_replay.kernels import Bytes, Parts, address_of, copy, long_kernel, prefetch, store_i64, unsigned
-from marl_replay.rings import RingArrays, position_of
-from marl_replay.sampling.gather.arrays import OBSERVATIONS, TEAM_ROW, Copies, Places, PlanArrays
+from marl_replay.rings import BLANK_ROW, RingArrays, position_of
+from marl_replay.sampling.gather.arrays import OBSERVATIONS, ROW_NUMBERS, TEAM_ROW, Copies, Places, PlanArrays
 from marl_replay.sampling.goals import ByCell
 from marl_replay.sampling.picks import Picks
 
@@ -33,6 +33,7 @@ def copy_frames(
             at_next = job.at_next
             deferred = job.deferred
             mode = job.mode
+            blank = BLANK_ROW if deferred == ROW_NUMBERS else plan.blank
             target = address_of(block) + job.target + first_cell * nbytes * frames
             for i in range(places.shape[1] if mode else 0):
                 place = places[position, i]
@@ -54,7 +55,7 @@ def copy_frames(
                 # Of the life. It may lie before the ring's start, and wraps around then.
                 first_row = (place.next_row if at_next else place.row) - age
                 last = age - lag
-                padding = plan.blank
+                padding = blank
                 if mode == OBSERVATIONS and age >= 0:
                     last = max(last, 0)
                     if plan.repeats_first:

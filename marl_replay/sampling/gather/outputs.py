@@ -1,5 +1,6 @@
 """From a sampler's options to the arrays of a batch, and to the copies that fill them, for any batch size."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from marl_replay.kernels import number_code
 from marl_replay.rings import Reader
 from marl_replay.sampling.gather import arrays
 from marl_replay.sampling.options import Options
-from marl_replay.schema import LARGE, MASK, Column, MaskSpec, SpaceSpec, Table, partition
+from marl_replay.schema import LARGE, MASK, Column, MaskPart, MaskSpec, SpaceSpec, Table, partition
 
 _NEXT_OF = {
     "obs": "next_obs",
@@ -72,6 +73,38 @@ class Indirect:
     """The output to fill."""
 
 
+class DeviceLeaf(NamedTuple):
+    """A leaf on the store's device. The kernel writes only each frame's row number."""
+
+    column: Column
+    rows: int
+    """The output with the row numbers."""
+    values: int
+    """The output that the column's `take` gives."""
+    mask_parts: tuple[MaskPart, ...]
+    """If it comes out as an action mask."""
+
+
+class _Leaf(NamedTuple):
+    field: str
+    number: int
+    mode: int
+    frames: int | None
+
+    @property
+    def frames_axis(self) -> tuple[int, ...]:
+        return () if self.frames is None else (self.frames,)
+
+
+class _Source(NamedTuple):
+    """Where one agent's values of a leaf come from."""
+
+    agent: int
+    column: Column
+    spec: SpaceSpec
+    lag: int
+
+
 class PackedLeaf(NamedTuple):
     dtype: np.dtype
     shape: tuple[int, ...]
@@ -94,6 +127,7 @@ class BatchOutputs:
     Attributes:
         fields: each field's parts.
         packed: the fields that have no outputs.
+        joined: the outputs that are put together from others along the agent axis, on the device.
         copies: `[agents, copies]` of `COPY`, still without targets.
         targets: for each copy, the output that it fills, and the agent's position in that output.
         mask_parts: the parts of all masks, to which the copies refer.
@@ -113,6 +147,9 @@ class BatchOutputs:
         self.fields: dict[str, list[Part]] = {}
         self.packed: dict[str, PackedField] = {}
         self.indirect: list[Indirect] = []
+        self.on_device: list[DeviceLeaf] = []
+        self.joined: dict[int, list[int]] = {}
+        self._row_numbers: dict[object, int] = {}
         self.mask_parts: list[tuple[int, int]] = []
         self._copies: dict[int, list[tuple[np.ndarray, int, int]]] = {agent: [] for agent in self.agents}
         if layout.pooled and not layout.members_are_alike and (options["delay"] is not None or options["prev_action"]):
@@ -220,27 +257,82 @@ class BatchOutputs:
         self.fields[name] = []
         for members in kinds:
             spec = specs[members[0]]
-            count = frames[members[0]]
             part = Part(members if self.layout.agent_axis else (0,), [], spec)
             self.fields[name].append(part)
-            for number, leaf in enumerate(spec.leaves if spec else ()):
-                frames_axis = () if count is None else (count,)
-                dtype = _batch_dtype(spec, number)
-                output = self._add_output(name, part.positions, dtype, frames_axis + leaf.shape)
-                part.outputs.append(output)
-                own = [columns[member][number] for member in members]
-                if _is_large(own[0], mode):
-                    places = self._add_output(name, part.positions, np.int64, frames_axis)
-                    self.indirect.append(Indirect(name, number, part.positions, [c.table for c in own], places, output))
-                    output = places
-                for position, (member, column) in enumerate(zip(members, own, strict=True)):
-                    copy = self._copy(agents[member], column, mode, count, lags[member] if lags else 0)
-                    copy["at_next"] = "next_" in name
-                    self._add_mask_parts(copy, specs[member], number)
-                    if _is_large(column, mode) and not column.table.compressed:
-                        copy["deferred"] = True
-                        copy["nbytes"] = np.dtype(np.int64).itemsize
-                    self._copies[agents[member]].append((copy, output, position if self.layout.agent_axis else 0))
+            for number in range(len(spec.leaves) if spec else 0):
+                sources = [
+                    _Source(agents[member], columns[member][number], specs[member], lags[member] if lags else 0)
+                    for member in members
+                ]
+                leaf = _Leaf(name, number, mode, frames[members[0]])
+                part.outputs.append(self._add_leaf(leaf, part.positions, sources))
+
+    def _add_leaf(self, leaf: _Leaf, positions: tuple[int, ...], sources: list[_Source]) -> int:
+        """Returns its output. On a device, each run of agents that share a tensor gets one, and these are joined."""
+
+        def place_of(source: _Source) -> object:
+            return source.column.on_device and (source.column.table.name, _mask_parts(source.spec, leaf.number))
+
+        runs = [list(run) for _, run in itertools.groupby(sources, place_of)]
+        if len(runs) > 1 and self.layout.pooled:
+            names = names_in_words(self.layout.agents)
+            raise ValueError(f"{names} cannot be pooled on a device: the parts of their {MASK} differ in size.")
+        outputs = []
+        for run in runs:
+            own = positions[: len(run)]
+            positions = positions[len(run) :]
+            add = self._add_on_device if run[0].column.on_device else self._add_on_host
+            outputs.append(add(leaf, own, run))
+        if len(outputs) == 1:
+            return outputs[0]
+        whole = self._add_output_on_device(self.outputs[outputs[0]].dtype)
+        self.joined[whole] = outputs
+        return whole
+
+    def _add_on_host(self, leaf: _Leaf, positions: tuple[int, ...], sources: list[_Source]) -> int:
+        first = sources[0]
+        dtype = _batch_dtype(first.spec, leaf.number)
+        values = target = self._add_output(leaf.field, positions, dtype, leaf.frames_axis + first.column.leaf.shape)
+        if _is_large(first.column, leaf.mode):
+            target = self._add_output(leaf.field, positions, np.int64, leaf.frames_axis)
+            tables = [source.column.table for source in sources]
+            self.indirect.append(Indirect(leaf.field, leaf.number, positions, tables, target, values))
+        for position, (agent, column, spec, lag) in enumerate(sources):
+            copy = self._copy(agent, column, leaf.mode, leaf.frames, lag)
+            self._add_mask_parts(copy, spec, leaf.number)
+            if _is_large(column, leaf.mode) and not column.table.compressed:
+                copy["deferred"] = arrays.ADDRESSES
+                copy["nbytes"] = np.dtype(np.int64).itemsize
+            self._add_copy(copy, leaf, agent, target, position)
+        return values
+
+    def _add_on_device(self, leaf: _Leaf, positions: tuple[int, ...], sources: list[_Source]) -> int:
+        key = (leaf.field, positions)
+        if key not in self._row_numbers:  # All leaves of a field have the same.
+            self._row_numbers[key] = self._add_output(leaf.field, positions, np.int64, leaf.frames_axis)
+            mode = arrays.ONE_ROW if leaf.mode == arrays.MASK else leaf.mode
+            for position, (agent, column, _, lag) in enumerate(sources):
+                copy = self._copy(agent, column, mode, leaf.frames, lag)
+                copy["deferred"] = arrays.ROW_NUMBERS
+                copy["source"] = self.reader.device_columns.first_row(column.table.member(agent))
+                copy["stride"] = 1
+                copy["nbytes"] = np.dtype(np.int64).itemsize
+                copy["in_record"] = False
+                self._add_copy(copy, leaf, agent, self._row_numbers[key], position)
+        first = sources[0]
+        values = self._add_output_on_device(_batch_dtype(first.spec, leaf.number))
+        parts = _mask_parts(first.spec, leaf.number)
+        self.on_device.append(DeviceLeaf(first.column, self._row_numbers[key], values, parts))
+        return values
+
+    def _add_output_on_device(self, dtype: np.dtype) -> int:
+        """It takes no room in the block."""
+        self.outputs.append(Output((), True, dtype, (0,)))
+        return len(self.outputs) - 1
+
+    def _add_copy(self, copy: np.ndarray, leaf: _Leaf, agent: int, output: int, position: int) -> None:
+        copy["at_next"] = "next_" in leaf.field
+        self._copies[agent].append((copy, output, position if self.layout.agent_axis else 0))
 
     def _add_packed(
         self,
@@ -291,6 +383,10 @@ class BatchOutputs:
 
 def _batch_dtype(spec: SpaceSpec, leaf: int) -> np.dtype:
     return spec.batch_dtypes[leaf] if isinstance(spec, MaskSpec) else spec.leaves[leaf].dtype
+
+
+def _mask_parts(spec: SpaceSpec, leaf: int) -> tuple[MaskPart, ...]:
+    return spec.parts[leaf] if isinstance(spec, MaskSpec) else ()
 
 
 def _form(spec: SpaceSpec | None) -> object:

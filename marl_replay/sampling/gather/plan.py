@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from marl_replay.batch import FIELDS, BlockLayout, ByAgent, Device, FieldValues, Packed, recycled_empty
+from marl_replay.batch import FIELDS, BlockLayout, ByAgent, Device, FieldValues, Packed, recycled_empty, to_device
 from marl_replay.common import limit_exceeded_by, size_in_words
 from marl_replay.sampling.gather.arrays import MASK, MASK_PART, ONE_ROW, PLACE, Offsets, PlanArrays
 from marl_replay.sampling.gather.frames import copy_frames
@@ -15,6 +15,7 @@ from marl_replay.sampling.gather.kernel import LARGEST_CHUNK, gather
 from marl_replay.sampling.gather.large import LARGE_COPY, LargeCopies, copy_large
 from marl_replay.sampling.gather.masks import copy_masks
 from marl_replay.sampling.gather.naming import name_cells
+from marl_replay.sampling.gather.on_device import take_on_device
 from marl_replay.sampling.gather.outputs import BatchOutputs, Indirect, Part
 from marl_replay.sampling.gather.packing import pack
 from marl_replay.sampling.picks import PICK, Picks
@@ -34,6 +35,7 @@ class GatherPlan:
 
     Args:
         shape: the batch's cells: `(B,)`, `(B, time)`, or `()` for one lane's latest.
+        device: that of the batch. If the store has one too, the batch is first made there.
     """
 
     def __init__(self, outputs: BatchOutputs, shape: tuple[int, ...], device: Device | None) -> None:
@@ -42,8 +44,11 @@ class GatherPlan:
         self.time = math.prod(shape[1:])
         self.gathers_all = _NOT_GATHERED.isdisjoint(outputs.fields)
         """Whether `fill` leaves no field for its caller."""
-        self._device = device
         self._reader = outputs.reader
+        on_device = self._reader.storages.on_device
+        self._device = device if on_device is None else on_device.device
+        self._sends = self._device is not None and (on_device is not None or not self._device.on_host)
+        self._next_device = device if on_device and device and device.name != on_device.device.name else None
         self._empty = recycled_empty if outputs.request.packs else np.empty
         shapes = [out.agents + shape[: 1 if out.per_draw else 2] + out.shape for out in outputs.outputs]
         self._block = BlockLayout(shapes, [out.dtype for out in outputs.outputs])
@@ -53,7 +58,10 @@ class GatherPlan:
         of_mask = modes == MASK
         of_frames = (modes != 0) & ~of_record & ~of_mask
         self._needs_places = bool(of_frames.any() or of_mask.any() or outputs.packed)
-        _check_size(shape, self._block.nbytes + math.prod(shape) * self._nbytes_beside_block())
+        taken = sum(math.prod(shapes[leaf.rows]) * leaf.column.leaf.nbytes for leaf in outputs.on_device)
+        self._nbytes_on_device = self.nbytes + taken
+        on_host = self._nbytes_on_device if on_device and on_device.device.on_host else self.nbytes
+        _check_size(shape, on_host + math.prod(shape) * self._nbytes_beside_block())
 
         # Most fields are one array. These are taken from the block in one go, and the others are put together.
         plain = {name: parts[0].outputs[0] for name, parts in outputs.fields.items() if _is_one_array(parts)}
@@ -61,7 +69,9 @@ class GatherPlan:
         self._plain_arrays = operator.itemgetter(*plain.values())
         self._composed = {name: parts for name, parts in outputs.fields.items() if name not in plain}
         visible = [parts for name, parts in outputs.fields.items() if not FIELDS[name].is_hidden]
-        self._visible = [output for parts in visible for part in parts for output in part.outputs]
+        needed = [output for parts in visible for part in parts for output in part.outputs]
+        needed += [leaf.rows for leaf in outputs.on_device] + [run for runs in outputs.joined.values() for run in runs]
+        self._as_tensors = sorted({*needed} - {leaf.values for leaf in outputs.on_device} - {*outputs.joined})
 
         largest = max(column.leaf.nbytes for agent in outputs.agents for column in outputs.schema.columns[agent])
         blank = np.zeros(largest + HEADER.itemsize, np.uint8)
@@ -98,7 +108,7 @@ class GatherPlan:
         offsets.update({name.lstrip("_"): self._block.offsets[output] for name, output in plain.items()})
         record = outputs.schema.records[outputs.agents[0]]
         reach_back = min(record.offset("header"), _MOST_PREFETCHED)
-        reach_on = min(layout.n_step * record.dtype.itemsize, _MOST_PREFETCHED)
+        reach_on = min(layout.n_step * record.stored_dtype.itemsize, _MOST_PREFETCHED)
         if "obs" in outputs.packed:  # Only the header is needed now. The rest is read later, and in order.
             reach_back = 0
             reach_on = HEADER.itemsize
@@ -145,8 +155,7 @@ class GatherPlan:
         return jobs
 
     def new_block(self) -> Block:
-        device = self._device
-        staged = None if device is None or device.on_host else device.new_block(self._block.nbytes)
+        staged = self._device.new_block(self._block.nbytes) if self._sends and self._device else None
         memory = self._empty((self._block.nbytes,), np.uint8) if staged is None else staged.numpy()
         return memory, self._block.cut(memory), staged
 
@@ -178,18 +187,36 @@ class GatherPlan:
         return dict(zip(self._plain_names, self._plain_arrays(block[1])))  # noqa: B905
 
     def values(self, block: Block) -> FieldValues:
-        """A filled block, on the device."""
+        """A filled block, on the device. It reads the store's columns there, so the reader's check comes after it."""
         _, arrays, staged = block
         device = self._device
         if device is not None:
             arrays = list(arrays)
-            sent = None if staged is None else device.send_block(staged, self._block)
-            for output in self._visible:
-                arrays[output] = device.from_numpy(arrays[output]) if sent is None else sent[output]
+            if staged is None:
+                for output in self._as_tensors:
+                    arrays[output] = device.from_numpy(arrays[output])
+            elif self._reader.storages.on_device:
+                with device.naming_lack_of_memory(self._no_room_on_device):
+                    self._send(device, staged, arrays)
+                    take_on_device(self.outputs, arrays)
+            else:
+                self._send(device, staged, arrays)
         stored = dict(zip(self._plain_names, self._plain_arrays(arrays)))  # noqa: B905  Checking would take time.
         for name, parts in self._composed.items():
             stored[name] = self._compose(parts, arrays)
-        return FieldValues(self.outputs.layout, self.shape, stored, device)
+        values = FieldValues(self.outputs.layout, self.shape, stored, device)
+        return values if self._next_device is None else to_device(values, self._next_device)
+
+    def _send(self, device: Device, staged: Any, arrays: list[Any]) -> None:
+        sent = device.send_block(staged, self._block, self._as_tensors)
+        for output, tensor in zip(self._as_tensors, sent, strict=True):
+            arrays[output] = tensor
+
+    def _no_room_on_device(self) -> str:
+        return (
+            f"{_batch_in_words(self.shape)} takes {size_in_words(self._nbytes_on_device)}, for which "
+            f"{self.outputs.schema.device} has no room. Ask for less."
+        )
 
     def _expand(self, leaf: Indirect, keys: np.ndarray, out: np.ndarray) -> None:
         if all(table is leaf.tables[0] for table in leaf.tables):
@@ -219,10 +246,14 @@ def _chosen(copies: np.ndarray, is_chosen: np.ndarray) -> np.ndarray:
     return chosen
 
 
+def _batch_in_words(shape: tuple[int, ...]) -> str:
+    return f"A batch of {' by '.join(f'{size:,}' for size in shape or (1,))} steps"
+
+
 def _check_size(shape: tuple[int, ...], nbytes: int) -> None:
     if (limit := limit_exceeded_by(nbytes)) is not None:
         raise MemoryError(
-            f"A batch of {' by '.join(f'{size:,}' for size in shape)} steps takes {size_in_words(nbytes)}, but the "
+            f"{_batch_in_words(shape)} takes {size_in_words(nbytes)}, but the "
             f"limit is {size_in_words(limit)}, the memory that this process may use. Ask for less."
         )
 

@@ -1,0 +1,139 @@
+"""The kind of column behind `device=`: a tensor for each leaf, whose rows lie as those of the rings do.
+
+The host names a value by its *row number* in that tensor. docs/protocol.md says why no row is ever torn.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from marl_replay.batch import Device, StreamOrder
+from marl_replay.common import limit_exceeded_by, size_in_words
+from marl_replay.rings.pending import field_name
+from marl_replay.schema import Column, Schema, torch_dtype
+
+BLANK_ROW = 0
+"""Always zeros. It stands in for every row that is not there."""
+SPARE_ROW = 1
+"""It takes the values of a call that are not to be stored, so that they need not be picked out first."""
+_FIRST_ROW = 2
+
+
+class Put(NamedTuple):
+    """Write `values`, `[*rows.shape, *shape]`, or zeros for None. All are tensors on the device."""
+
+    column: Column
+    rows: Any
+    values: Any
+
+
+class DeviceColumns:
+    """All columns of a store that are on its device.
+
+    Args:
+        lock: a thread holds it while it queues work on the tensors, and from before a commit until its puts are queued.
+        commits: the store's count of changes, `[1]`.
+    """
+
+    def __init__(self, schema: Schema, lock: Any, commits: memoryview) -> None:
+        import torch
+
+        self.device = Device(schema.device)
+        self._schema = schema
+        self._lock = lock
+        self._commits = commits
+        self._owed: tuple[int, list[Put]] | None = None
+        """The count of changes before a commit, and the puts that are due once it has happened."""
+        self._tensors = {}
+        problem = (
+            f"A store of {size_in_words(schema.device_nbytes)} does not fit on {schema.device}. Lower the capacity."
+        )
+        if self.device.on_host and limit_exceeded_by(schema.device_nbytes) is not None:
+            raise MemoryError(problem)
+        with self.device.naming_lack_of_memory(lambda: problem), torch.inference_mode(False):
+            for column in schema.device_columns:
+                shape = (_FIRST_ROW + len(column.table.agents) * schema.capacity, *column.leaf.shape)
+                dtype = torch_dtype(_movable(column.leaf.dtype))
+                self._tensors[field_name(column)] = torch.zeros(shape, dtype=dtype, device=schema.device)
+        self._order = StreamOrder(self.device.device, self._tensors.values())
+
+    def first_row(self, member: Any) -> Any:
+        """The row number of a member's first row, or of each one's."""
+        return _FIRST_ROW + member * self._schema.capacity
+
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[None]:
+        """Work that is queued in the block finds the values of all commits so far, and of no later one."""
+        with self._lock:
+            self._order.join()
+            self._put_what_is_owed()
+            yield
+
+    # Reading
+
+    def take(self, column: Column, rows: Any) -> Any:
+        """Copies of the values with these row numbers, a tensor on the device. Call it in a `turn`."""
+        values = self._tensors[field_name(column)].index_select(0, rows.view(-1))
+        return _in_own_dtype(values.view(rows.shape + column.leaf.shape), column)
+
+    def view(self, column: Column) -> Any:
+        """`[members, capacity, *shape]`."""
+        with self.turn():
+            rows = self._tensors[field_name(column)][_FIRST_ROW:]
+        return _in_own_dtype(rows.unflatten(0, (len(column.table.agents), self._schema.capacity)), column)
+
+    # Writing
+
+    def writing(self, lanes: int) -> contextlib.AbstractContextManager[None]:
+        """Around the work that prepares a write to so many lanes."""
+        nbytes = lanes * self._schema.device_nbytes // self._schema.capacity
+        return self.device.naming_lack_of_memory(
+            lambda: f"{self._schema.device} has no room for a write of {size_in_words(nbytes)}. Nothing was stored."
+        )
+
+    def commit(self, puts: list[Put], change_rows: Callable[[], int]) -> int:
+        """Call the kernel `change_rows` and return its result. If it has changed anything, queue the puts.
+
+        Call it in a `turn`. If an interrupt comes in between, the next turn queues them.
+        """
+        puts = [put._replace(values=self._apart_from_own(put)) for put in puts]
+        self._owed = self._commits[0], puts
+        try:
+            return change_rows()
+        finally:
+            self._put_what_is_owed()
+            self._owed = None
+
+    def _apart_from_own(self, put: Put) -> Any:
+        """Values that are a part of a `view` could be overwritten before they are read."""
+        values = put.values
+        if values is None:
+            return None
+        memory = values.untyped_storage().data_ptr()
+        if any(memory == tensor.untyped_storage().data_ptr() for tensor in self._tensors.values()):
+            values = values.clone()
+        return values.view(self._tensors[field_name(put.column)].dtype)
+
+    def _put_what_is_owed(self) -> None:
+        """It allocates nothing, and can be run again if it is cut short."""
+        owed = self._owed
+        if owed is None or owed[0] == self._commits[0]:
+            return
+        for column, rows, values in owed[1]:
+            tensor = self._tensors[field_name(column)]
+            if values is None:
+                tensor.index_fill_(0, rows.view(-1), 0)
+            else:
+                tensor.index_put_((rows,), values)
+        self._owed = None
+
+
+def _movable(dtype: np.dtype) -> np.dtype:
+    """Torch cannot index unsigned integers of more than a byte, so those are kept as signed ones."""
+    return np.dtype(f"i{dtype.itemsize}") if dtype.kind == "u" and dtype.itemsize > 1 else dtype
+
+
+def _in_own_dtype(tensor: Any, column: Column) -> Any:
+    return tensor.view(torch_dtype(column.leaf.dtype)) if column.leaf.dtype.kind == "u" else tensor
