@@ -48,7 +48,7 @@ def _step(row: int, device: str) -> list[torch.Tensor]:
 def _store_with_lanes(device: str) -> mr.Store:
     by_agent = (dict.fromkeys(WORKLOAD.names, space) for space in (SEEN, CHOICES))
     store = mr.Store(*by_agent, WORKLOAD.rows, lanes=LANES, device=device)
-    for row in range(WORKLOAD.rows // LANES):
+    for row in range(10 * (EPISODE + 1)):
         step = _step(row, device)
         if row % (EPISODE + 1):
             store.add_batch(*step)
@@ -97,7 +97,10 @@ def _check_n_step(name: str, batch, size: int) -> None:
 
 def _draws(work: str, sampler: mr.Sampler, of_torchrl, verify, device: str, aim: float, floor=None):
     for size in SIZES:
-        contenders = {OURS: lambda size=size: fields(sampler.sample(size)), "TorchRL": functools.partial(of_torchrl, size)}
+        contenders = {
+            OURS: lambda size=size: fields(sampler.sample(size)),
+            "TorchRL": functools.partial(of_torchrl, size),
+        }
         if floor:
             contenders[FLOOR] = floor(size)
         for name, draw in contenders.items():
@@ -140,7 +143,9 @@ def device_store(device: str = "cuda"):
     store = _store_with_lanes(device)
     work = f"On the device, {LANES:,} lanes"
     yield from _draws(work, mr.JointSampler(store), plain.sample, _check_plain, device, 1, floor)
-    yield from _draws(f"{work}, history {HISTORY}", mr.JointSampler(store, history=HISTORY), history, _check_history, device, 3)
+    yield from _draws(
+        f"{work}, history {HISTORY}", mr.JointSampler(store, history=HISTORY), history, _check_history, device, 3
+    )
     sampler = mr.JointSampler(store, n_step=N_STEP, gamma=GAMMA)
     yield from _draws(f"{work}, {N_STEP}-step returns", sampler, n_step, _check_n_step, device, 3)
     yield _adding(store, plain, device)

@@ -4,6 +4,8 @@ import pytest
 from gymnasium.error import DependencyNotInstalled
 from hypothesis import HealthCheck, settings
 
+from tests.on_device import put_stores_on
+
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
@@ -33,9 +35,7 @@ def pytest_runtest_setup(item):
 def _stores_on_device(request):
     device = request.config.getoption("--device")
     with pytest.MonkeyPatch.context() as monkeypatch:
-        if device and request.node.get_closest_marker("hypothesis"):
-            from tests.on_device import put_stores_on
-
+        if device and (request.node.get_closest_marker("hypothesis") or os.environ.get("ALL")):
             put_stores_on(device, monkeypatch)
         yield
 
@@ -49,3 +49,11 @@ def pytest_runtest_call(item):
         if is_missing and item.config.getoption("--skip-missing"):
             pytest.skip(str(error))
         raise
+
+
+@pytest.fixture(params=[None, "cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def anywhere(request, monkeypatch):
+    """The test runs with its stores on the host, and again on each device. It gives that device."""
+    if request.param:
+        put_stores_on(request.param, monkeypatch)
+    return request.param

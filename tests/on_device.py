@@ -30,6 +30,7 @@ def as_arrays(values):
 
 
 def put_stores_on(device, monkeypatch):
+    torch.device(device)  # Without torch, this skips the test.
     build = mr.Store.__init__
     load = mr.Store.load.__func__
     write_arrays = store_module.write_arrays

@@ -69,7 +69,9 @@ def test_a_read_only_store_follows_writers_that_clear_and_write_back(tmp_path):
 
 
 @pytest.mark.parametrize("compress", [False, True])
-def test_every_option_gives_whole_rows_beside_writers_in_other_threads(tmp_path, compress):
+def test_every_option_gives_whole_rows_beside_writers_in_other_threads(tmp_path, compress, anywhere):
+    if compress and anywhere:
+        pytest.skip("A store on a device is not compressed.")
     store = story.new_store(40, 2, width=100, compress=compress)
     ways, failures, is_over = story.draws(store), [], threading.Event()
 

@@ -10,7 +10,7 @@ from scipy import stats
 
 import marl_replay as mr
 from envs import Counting
-from tests.optional import HAS_TORCH, torch
+from tests.optional import torch
 from tests.play import RandomPlay, live, numbers_store, one_life
 
 

@@ -69,8 +69,8 @@ class Logged:
         ("navigation", {"continuous_actions": False, "multidiscrete_actions": True}, {"return_info": True}),
     ],
 )
-def test_partial_resets_and_final_observations_equal_the_log(scenario, options, reset_options):
-    simulator = make(scenario, **options)
+def test_partial_resets_and_final_observations_equal_the_log(scenario, options, reset_options, anywhere):
+    simulator = make(scenario, device=anywhere or "cpu", **options)
     simulator.scenario.done = lambda: simulator.agents[-1].state.vel[:, 0] > 0.1
     env = mr.record(simulator, capacity=90)
     play = Logged(env)
@@ -108,8 +108,8 @@ def test_the_gymnasium_vec_wrapper_has_a_lane_for_each_copy(options):
     play.compare()
 
 
-def test_some_agents_go_into_some_lanes_of_an_existing_store_without_a_first_reset():
-    simulator = make()
+def test_some_agents_go_into_some_lanes_of_an_existing_store_without_a_first_reset(anywhere):
+    simulator = make(device=anywhere or "cpu")
     store = mr.Store.for_env(simulator, 100, agents=["agent_2", "agent_0"], lanes=5)
     play = Logged(mr.record(simulator, store=store, lane=1, agents=store.agents), lane=1)
 
@@ -135,10 +135,16 @@ def test_the_newest_observations_are_there_once_all_ended_copies_are_reset():
     assert mr.JointSampler(env.store, device="cpu").latest(None).obs.equal(torch.stack(seen))
 
 
-def test_extras_come_from_set_extras_or_the_infos():
+def test_extras_come_from_set_extras_or_the_infos(anywhere):
     number = spaces.Box(-np.inf, np.inf, ())
-    env = mr.record(make("navigation", n_agents=2), capacity=90, extras={"value": number, "pos_rew": number})
-    env.set_extras({agent: {"value": torch.arange(3) + 10 * i} for i, agent in enumerate(env.store.agents)})
+    simulator = make("navigation", n_agents=2, device=anywhere or "cpu")
+    env = mr.record(simulator, capacity=90, extras={"value": number, "pos_rew": number})
+    env.set_extras(
+        {
+            agent: {"value": torch.arange(3, device=simulator.device) + 10 * i}
+            for i, agent in enumerate(env.store.agents)
+        }
+    )
 
     *_, infos = env.step(env.get_random_actions())
 
@@ -147,6 +153,20 @@ def test_extras_come_from_set_extras_or_the_infos():
     assert extras["pos_rew"].tolist() == [info["pos_rew"].tolist() for info in infos]
     with pytest.raises(ValueError, match="extra 'value' of 'agent_0' is in neither"):
         env.step(env.get_random_actions())
+
+
+def test_a_store_on_the_simulators_device_gets_observations_and_extras_as_tensors(monkeypatch):
+    env = mr.record(make(), capacity=90, extras={"memory": spaces.Box(0, 1, (50,))}, device="cpu")
+    env.reset()
+    sizes = []
+    numpy = torch.Tensor.numpy
+    monkeypatch.setattr(torch.Tensor, "numpy", lambda x, **options: sizes.append(x.shape[-1:]) or numpy(x, **options))
+
+    env.set_extras({agent: {"memory": torch.ones(COPIES, 50)} for agent in env.store.agents})
+    observations, *_ = env.step(env.get_random_actions())
+
+    assert sizes and not {(50,), observations[0].shape[-1:]} & set(sizes)
+    assert mr.JointSampler(env.store).all().next_obs.equal(torch.stack(observations))
 
 
 def test_a_bad_action_is_refused_before_the_step_and_loses_nothing():
