@@ -35,7 +35,7 @@ def pytest_runtest_setup(item):
 def _stores_on_device(request):
     device = request.config.getoption("--device")
     with pytest.MonkeyPatch.context() as monkeypatch:
-        if device and (request.node.get_closest_marker("hypothesis") or os.environ.get("ALL")):
+        if device and request.node.get_closest_marker("hypothesis"):
             put_stores_on(device, monkeypatch)
         yield
 

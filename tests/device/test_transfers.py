@@ -114,7 +114,7 @@ def test_a_draw_is_one_small_transfer_and_as_many_launches_for_any_agents_and_la
     assert launches[0].count(torch.ops.aten.index_select.default) == (9 if not options else 13)
 
 
-def test_derived_fields_returns_and_write_back_fetch_no_values():
+def test_derived_fields_returns_and_write_back_fetch_nothing():
     sampler = mr.JointSampler(filled(), history=2, delay=1, prev_action=True)
     sampler.transform = mr.Normalize(({"wide": 0, "action_mask": 0}, {"wide": 1, "action_mask": 1}))
 
@@ -127,7 +127,7 @@ def test_derived_fields_returns_and_write_back_fetch_no_values():
         derived = (batch.augmented_obs, batch.trajectory.obs, batch.flat("obs"), part.obs, sampler.latest().obs)
 
     assert all(tensor.is_meta for tensor in leaves_of(derived))
-    assert traffic.fetched == [rollout.valid.nbytes]  # Minibatches are chosen on the host.
+    assert not traffic.fetched
     assert max(traffic.sent) <= 4 * WIDE_NBYTES  # The largest is the moments, in float64.
 
 

@@ -7,7 +7,7 @@ from marl_replay.batch.arrays import Array
 from marl_replay.batch.fields import FIELDS, NO_STEP, derived
 from marl_replay.batch.packed import Packed, is_unread
 from marl_replay.batch.values import ByAgent, FieldValues
-from marl_replay.schema import Tree, map_tree, to_numpy
+from marl_replay.schema import Tree, map_tree
 
 _NEXT_OF = {
     "obs": "next_obs",
@@ -53,8 +53,8 @@ def _longer_field(values: FieldValues, name: str) -> Tree:
 
     now = values.peek(name)
     then = values.peek(_NEXT_OF[name])
-    if is_unread(now) and is_unread(then) and now.frames is then.frames:
-        return Packed(now.frames, _extend(name, lead, now.rows, then.rows, to_numpy(ends_run), 0), now.device)
+    if is_unread(now) and is_unread(then) and now.frames is then.frames and not arrays.is_tensor(ends_run):
+        return Packed(now.frames, _extend(name, lead, now.rows, then.rows, ends_run, 0), now.device)
 
     def of_leaf(now: Array, then: Array) -> Array:
         is_tensor = any(map(arrays.is_tensor, (now, then, valid)))
