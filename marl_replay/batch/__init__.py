@@ -1,6 +1,6 @@
 """What a sampler returns: named arrays, and what can be done with them. It knows no store."""
 
-from marl_replay.batch.arrays import as_tensor, concatenate, is_tensor, like, take, where
+from marl_replay.batch.arrays import as_tensor, concatenate, is_tensor, lacks_float64, like, take, where
 from marl_replay.batch.batch import Batch, values_of
 from marl_replay.batch.block import BlockLayout
 from marl_replay.batch.device import Device
@@ -42,6 +42,7 @@ __all__ = [
     "flatten",
     "gae",
     "is_tensor",
+    "lacks_float64",
     "lambda_return",
     "like",
     "recycled_empty",

@@ -99,7 +99,8 @@ class Device:
             by_dtype.setdefault(tensor.dtype, []).append(position)
         if not by_dtype:
             return {}
-        runs = [torch.cat([tensors[i].reshape(-1) for i in own]).view(torch.uint8) for own in by_dtype.values()]
+        with torch.autocast("cpu", enabled=False):  # It would refuse float16.
+            runs = [torch.cat([tensors[i].reshape(-1) for i in own]).view(torch.uint8) for own in by_dtype.values()]
         fetched = torch.cat(runs).cpu().split([len(run) for run in runs])
         arrays = {}
         for (dtype, positions), run in zip(by_dtype.items(), fetched, strict=True):

@@ -130,7 +130,12 @@ class _Scaling:
             return self._by_leaf[leaf]
         key = (leaf, part.device)
         if key not in self._on_devices:
-            self._on_devices[key] = arrays.fit_for(arrays.as_tensor(self._by_leaf[leaf]), part.device).to(part.device)
+            import torch
+
+            with torch.inference_mode(False):
+                self._on_devices[key] = arrays.fit_for(arrays.as_tensor(self._by_leaf[leaf]), part.device).to(
+                    part.device
+                )
         return self._on_devices[key]
 
     @staticmethod

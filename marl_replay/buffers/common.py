@@ -86,7 +86,7 @@ class Checker:
             copier.fill(list(arrays.values()))
         return copier.arrays
 
-    def on_device(self, values: Sequence[Any], device: str) -> list[Any]:
+    def keeping_tensors(self, values: Sequence[Any], device: str) -> list[Any]:
         """Each as `[1, *shape]`, where tensors on that device stay. `finite` is not checked."""
         pairs = zip(self._specs.items(), values, strict=True)
         return [copied(spec, value, name, (), device=device)[None] for (name, spec), value in pairs]

@@ -96,7 +96,7 @@ class NStepBuffer(Adapter):
             observation, action, reward, mask = self._check(values)
             overwritten = self._stored_masks[:, row].copy()
         else:
-            observation, action, reward, mask = self._check.on_device(values, self.store.rings.schema.device)
+            observation, action, reward, mask = self._check.keeping_tensors(values, self.store.rings.schema.device)
             overwritten = self._stored_masks[:, row].clone()
         self.store.add_batch(action, observation, reward, _NEVER, _NEVER, extras={"mask": mask})
         self._oldest_mask = overwritten

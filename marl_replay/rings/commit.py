@@ -94,7 +94,10 @@ def find_fault(cursors: np.ndarray, pending: PendingArrays, write: int, turn_bas
 
 @helper
 def _append_rows(rings: RingArrays, cursors: np.ndarray, pending: PendingArrays, write: int, turn_based: bool) -> None:
-    """Complete each agent's newest row as a step, if it acted, and give it a new row. `cursors` are the lane's."""
+    """Complete each agent's newest row as a step, if it acted, and give it a new row. `cursors` are the lane's.
+
+    `device_writes.py` must follow any change to which rows get values.
+    """
     columns = rings.columns
     ring_size = rings.ring_size
     values = pending.address + write * pending.nbytes

@@ -4,15 +4,15 @@ The host names a value by its *row number* in that tensor. docs/protocol.md says
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from marl_replay.batch import Device, StreamOrder
+from marl_replay.batch import Device, StreamOrder, lacks_float64
 from marl_replay.common import limit_exceeded_by, size_in_words
 from marl_replay.rings.pending import field_name
-from marl_replay.schema import Column, Schema, torch_dtype
+from marl_replay.schema import LABELS, Column, Schema, torch_dtype
 
 BLANK_ROW = 0
 """Always zeros. It stands in for every row that is not there."""
@@ -22,7 +22,7 @@ _FIRST_ROW = 2
 
 
 class Put(NamedTuple):
-    """Write `values`, `[*rows.shape, *shape]`, or zeros for None. All are tensors on the device."""
+    """Write `values`, `[*rows.shape, *shape]`, or zeros for None. Once sent, both are its own tensors there."""
 
     column: Column
     rows: Any
@@ -32,8 +32,10 @@ class Put(NamedTuple):
 class DeviceColumns:
     """All columns of a store that are on its device.
 
+    A thread has a *turn* while it holds `lock`, once it has called `catch_up`. Work that it then queues on the tensors
+    finds the values of all commits so far, and of no later one.
+
     Args:
-        lock: a thread holds it while it queues work on the tensors, and from before a commit until its puts are queued.
         commits: the store's count of changes, `[1]`.
     """
 
@@ -42,11 +44,12 @@ class DeviceColumns:
 
         self.device = Device(schema.device)
         self._schema = schema
-        self._lock = lock
+        self.lock = lock
         self._commits = commits
         self._owed: tuple[int, list[Put]] | None = None
         """The count of changes before a commit, and the puts that are due once it has happened."""
         self._tensors = {}
+        _check_dtypes(schema, self.device)
         problem = (
             f"A store of {size_in_words(schema.device_nbytes)} does not fit on {schema.device}. Lower the capacity."
         )
@@ -63,30 +66,32 @@ class DeviceColumns:
         """The row number of a member's first row, or of each one's."""
         return _FIRST_ROW + member * self._schema.capacity
 
-    @contextlib.contextmanager
-    def turn(self) -> Iterator[None]:
-        """Work that is queued in the block finds the values of all commits so far, and of no later one."""
-        with self._lock:
-            self._order.join()
-            self._put_what_is_owed()
-            yield
+    def catch_up(self) -> None:
+        self._order.join()
+        self._put_what_is_owed()
 
     # Reading
 
     def take(self, column: Column, rows: Any) -> Any:
-        """Copies of the values with these row numbers, a tensor on the device. Call it in a `turn`."""
+        """Copies of the values with these row numbers, a tensor on the device. It needs a turn."""
         values = self._tensors[field_name(column)].index_select(0, rows.view(-1))
         return _in_own_dtype(values.view(rows.shape + column.leaf.shape), column)
 
     def view(self, column: Column) -> Any:
         """`[members, capacity, *shape]`."""
-        with self.turn():
+        with self.lock:
+            self.catch_up()
             rows = self._tensors[field_name(column)][_FIRST_ROW:]
         return _in_own_dtype(rows.unflatten(0, (len(column.table.agents), self._schema.capacity)), column)
 
     # Writing
 
-    def writing(self, lanes: int) -> contextlib.AbstractContextManager[None]:
+    def fill(self, column: Column, rows: np.ndarray, values: np.ndarray) -> None:
+        """For a store that no other thread has yet."""
+        with self.preparing(len(rows)):
+            self._put(Put(column, *self.device.send([rows, values])))
+
+    def preparing(self, lanes: int) -> contextlib.AbstractContextManager[None]:
         """Around the work that prepares a write to so many lanes."""
         nbytes = lanes * self._schema.device_nbytes // self._schema.capacity
         return self.device.naming_lack_of_memory(
@@ -96,9 +101,8 @@ class DeviceColumns:
     def commit(self, puts: list[Put], change_rows: Callable[[], int]) -> int:
         """Call the kernel `change_rows` and return its result. If it has changed anything, queue the puts.
 
-        Call it in a `turn`. If an interrupt comes in between, the next turn queues them.
+        It needs a turn. If an interrupt comes in between, the next turn queues them.
         """
-        puts = [put._replace(values=self._apart_from_own(put)) for put in puts]
         self._owed = self._commits[0], puts
         try:
             return change_rows()
@@ -106,28 +110,32 @@ class DeviceColumns:
             self._put_what_is_owed()
             self._owed = None
 
-    def _apart_from_own(self, put: Put) -> Any:
-        """Values that are a part of a `view` could be overwritten before they are read."""
-        values = put.values
-        if values is None:
-            return None
-        memory = values.untyped_storage().data_ptr()
-        if any(memory == tensor.untyped_storage().data_ptr() for tensor in self._tensors.values()):
-            values = values.clone()
-        return values.view(self._tensors[field_name(put.column)].dtype)
-
     def _put_what_is_owed(self) -> None:
-        """It allocates nothing, and can be run again if it is cut short."""
+        """It can be run again if it is cut short."""
         owed = self._owed
         if owed is None or owed[0] == self._commits[0]:
             return
-        for column, rows, values in owed[1]:
-            tensor = self._tensors[field_name(column)]
-            if values is None:
-                tensor.index_fill_(0, rows.view(-1), 0)
-            else:
-                tensor.index_put_((rows,), values)
+        for put in owed[1]:
+            self._put(put)
         self._owed = None
+
+    def _put(self, put: Put) -> None:
+        tensor = self._tensors[field_name(put.column)]
+        if put.values is None:
+            tensor.index_fill_(0, put.rows.view(-1), 0)
+        else:
+            tensor.index_put_((put.rows,), put.values.view(tensor.dtype))
+
+
+def _check_dtypes(schema: Schema, device: Device) -> None:
+    if lacks_float64(device.device):
+        raise ValueError(
+            f"A store needs a device with float64, unlike {schema.device}. Give it to the sampler instead."
+        )
+    for column in schema.device_columns:
+        if column.leaf.dtype.itemsize > np.dtype(np.float64).itemsize:
+            name = f"{LABELS[column.kind]} of {schema.agents[column.table.agents[0]]!r}{column.leaf.where}"
+            raise ValueError(f"The {name} is {column.leaf.dtype}, which torch does not have.")
 
 
 def _movable(dtype: np.dtype) -> np.dtype:

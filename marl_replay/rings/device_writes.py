@@ -31,7 +31,7 @@ class GivenTensors(NamedTuple):
 def puts_for(
     columns: DeviceColumns, rings: RingArrays, pending: PendingWrites, writes: int, given: GivenTensors
 ) -> list[Put]:
-    """For the first `writes` pending writes. Call it in the `turn` of their commit."""
+    """For the first `writes` pending writes. Call it in the turn of their commit."""
     puts = []
     listed: dict[object, tuple[np.ndarray, np.ndarray]] = {}
     for column in pending.schema.device_columns:
@@ -44,14 +44,21 @@ def puts_for(
         if filled.max(initial=SPARE_ROW) > SPARE_ROW:
             tensors = [own for own in given.tensors if field_name(own.column) == field_name(column)]
             puts += _puts_of_values(column, filled, pending.values(column)[:writes], tensors)
-    return on_device(columns, puts)
+    return send_puts(columns, puts)
 
 
-def on_device(columns: DeviceColumns, puts: list[Put]) -> list[Put]:
-    """The same puts, after one transfer of those of their rows and values that are arrays."""
+def send_puts(columns: DeviceColumns, puts: list[Put]) -> list[Put]:
+    """The same puts, after one transfer of those of their rows and values that are arrays.
+
+    A tensor is copied: after an interrupt, its owner may change it before it is put.
+    """
     arrays = {id(part): part for put in puts for part in (put.rows, put.values) if type(part) is np.ndarray}
     sent = dict(zip(arrays, columns.device.send(list(arrays.values())), strict=True))
-    return [Put(column, sent[id(rows)], sent.get(id(values), values)) for column, rows, values in puts]
+
+    def own(values: Any) -> Any:
+        return sent[id(values)] if id(values) in sent else None if values is None else values.clone()
+
+    return [Put(column, own(rows), own(values)) for column, rows, values in puts]
 
 
 def _puts_of_values(column: Column, rows: np.ndarray, staged: np.ndarray, tensors: list[GivenTensor]) -> Iterator[Put]:

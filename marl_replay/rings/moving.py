@@ -2,17 +2,17 @@
 
 import dataclasses
 import functools
+from collections.abc import Iterator
 
 import numpy as np
 
-from marl_replay.batch import as_tensor
 from marl_replay.rings.backend import Backend
 from marl_replay.rings.copying import PIECE_NBYTES, set_cursors
-from marl_replay.rings.pending import field_name
 from marl_replay.rings.reader import Reader
 from marl_replay.rings.rings import Rings
+from marl_replay.rings.rows import ROW, Rows
 from marl_replay.rings.view import RingView
-from marl_replay.schema import Column, to_numpy
+from marl_replay.schema import Table
 
 
 def moved(rings: Rings, device: str | None) -> Rings:
@@ -30,37 +30,41 @@ def _copy(source: Reader, device: str | None) -> Rings:
     schema = dataclasses.replace(source.schema, device=device, compress=False)
     target = Rings(schema, Backend(warns_of_size=False))
     set_cursors(target, source.cursors, schema.ring_size)
-    for old, new in zip(source.schema.tables, schema.tables, strict=True):
-        if new.dtype.fields:
-            for (*_, rows), (*_, copies) in zip(source.filled(old), target.filled(new), strict=True):
-                copies["header"] = rows["header"]
-    old_columns = {field_name(column): column for own in source.schema.columns for column in own}
-    new_columns = {field_name(column): column for own in schema.columns for column in own}
-    for name, column in old_columns.items():
-        _copy_column(source, column, target, new_columns[name])
+    for agent in schema.numbers.values():
+        for rows in _held_rows(source, agent):
+            _copy_rows(source, target, agent, rows)
+            source.check_unchanged()
     source.check_unchanged()
     return target
 
 
-def _copy_column(source: Reader, old: Column, target: Rings, new: Column) -> None:
-    rows_at_once = max(PIECE_NBYTES // max(old.leaf.nbytes, 1), 1)
-    for values, copies in zip(_rings_of(source, old), _rings_of(target, new), strict=True):
-        for start in range(0, len(values), rows_at_once):
-            piece = values[start : start + rows_at_once]
-            if old.table.compressed:
-                piece = source.storages.values_of_keys(old.table, piece)
-            if new.on_device:
-                is_array = isinstance(piece, np.ndarray)
-                piece = as_tensor(piece.copy()) if is_array else piece  # Torch takes only some strides.
-            copies[start : start + rows_at_once] = piece if new.on_device else to_numpy(piece)
-            source.check_unchanged()
+def _held_rows(view: RingView, agent: int) -> Iterator[Rows]:
+    """Those of all lanes, a few megabytes at a time."""
+    nbytes = ROW.itemsize + sum(column.leaf.nbytes for column in view.schema.columns[agent])
+    size = max(PIECE_NBYTES // nbytes, 1)
+    ends = view.rows_held[:, agent].cumsum()
+    for start in range(0, ends[-1], size):
+        numbers = np.arange(start, min(start + size, ends[-1]))
+        rows = np.empty(len(numbers), ROW)
+        rows["agent"] = agent
+        rows["lane"] = lanes = ends.searchsorted(numbers, side="right")
+        rows["count"] = view.cursors["head"][lanes, agent] - (ends[lanes] - numbers)
+        yield rows
 
 
-def _rings_of(view: RingView, column: Column) -> list[np.ndarray]:
-    """For each ring, a view of the column's filled rows: an array, or a tensor."""
-    table = column.table
-    if not column.on_device:
-        return [rows[column.name] if table.dtype.fields else rows for *_, rows in view.filled(table)]
-    tensor = view.device_columns.view(column)
-    starts = view.cursors["start"][:, table.agents].T.tolist()
-    return [tensor[member, starts[member][lane] :][: len(rows)] for member, lane, rows in view.filled(table)]
+def _copy_rows(source: RingView, target: Rings, agent: int, rows: Rows) -> None:
+    positions = target.positions_of(rows)
+
+    def array_of(table: Table, field: str) -> np.ndarray:
+        array = target.tables[table.name][table.member(agent)]
+        return array[field] if table.dtype.fields else array
+
+    array_of(target.schema.records[agent], "header")[positions] = source.headers(rows)
+    for old, new in zip(source.schema.columns[agent], target.schema.columns[agent], strict=True):
+        if agent not in new.table.agents:  # The first agent has the team's.
+            continue
+        values = source.read_column(old, rows)
+        if new.on_device:
+            target.device_columns.fill(new, target.row_numbers(new.table, rows), values)
+        else:
+            array_of(new.table, new.name)[positions] = values

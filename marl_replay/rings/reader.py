@@ -257,21 +257,20 @@ class Reader(RingView):
             except Overwritten:
                 pass
             with self.detached(allocate):
+                self.refresh()
                 self.recount(np.arange(self.schema.lanes))
                 return work()
 
-    @contextlib.contextmanager
-    def detached(self, allocate: Allocate | None = None) -> Iterator[None]:
+    def detached(self, allocate: Allocate | None = None) -> contextlib.AbstractContextManager[None]:
         """During the block, the rows are a copy: the store of one moment, less the oldest rows that it lost meanwhile.
 
         `allocate` gives the copy's arrays, if they are not to be in memory. Hold the lock. A device may have no room
-        for a copy, so there the writers wait instead.
+        for a copy, so there the writers wait instead, and the block must begin with a `refresh`.
         """
-        if self.storages.on_device:
-            with self.storages.lock:
-                self.refresh()
-                yield
-            return
+        return self.storages.lock if self.storages.on_device else self._on_copy(allocate)
+
+    @contextlib.contextmanager
+    def _on_copy(self, allocate: Allocate | None) -> Iterator[None]:
         room = None
         try:
             while not self.is_detached:

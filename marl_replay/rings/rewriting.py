@@ -9,7 +9,7 @@ import numpy as np
 from marl_replay.kernels import YES, ArrayOf, Strided, address_of, copy, fence, kernel
 from marl_replay.rings.commit import advance_sequences
 from marl_replay.rings.device_columns import SPARE_ROW, Put
-from marl_replay.rings.device_writes import on_device
+from marl_replay.rings.device_writes import send_puts
 from marl_replay.rings.index import encode_index
 from marl_replay.rings.owners import ALL_TAKEN, REWRITING, give_back, take
 from marl_replay.rings.rewritten_row import move_step_values
@@ -82,25 +82,30 @@ def _changes_on_host(
 def _rewrite_on_device(
     rings: Rings, rows: Rows, extras: Mapping[str, list[Any]], change_rows: Callable[[], int]
 ) -> int:
-    schema = rings.schema
     columns = rings.device_columns
-    with columns.turn(), columns.writing(len(rows)):
-        cursors = rings.cursors[rows["lane"], rows["agent"]]
-        is_held = (cursors["tail"] <= rows["count"]) & (rows["count"] < cursors["head"])
-        is_step = is_held & rings.headers(rows)["is_step"]
-        puts = []
-        for group in schema.groups if extras else ():
-            # Of repeats the last wins, but a device writes in no fixed order.
-            backwards = np.flatnonzero(is_step & np.isin(rows["agent"], group))[::-1]
-            distinct, places = np.unique(
-                rings.row_numbers(schema.records[group[0]], rows[backwards]), return_index=True
-            )
-            numbers = np.full(len(rows), SPARE_ROW)
-            numbers[backwards[places]] = distinct
-            for name, leaves in extras.items():
-                own = schema.columns_of(group[0], "extras", name)
-                puts += [Put(column, numbers, values) for column, values in zip(own, leaves, strict=True)]
-        return columns.commit(on_device(columns, puts), change_rows)
+    with columns.lock:
+        columns.catch_up()
+        with columns.preparing(len(rows)):
+            puts = send_puts(columns, _puts_of_extras(rings, rows, extras))
+        return columns.commit(puts, change_rows)
+
+
+def _puts_of_extras(rings: Rings, rows: Rows, extras: Mapping[str, list[Any]]) -> list[Put]:
+    schema = rings.schema
+    cursors = rings.cursors[rows["lane"], rows["agent"]]
+    is_held = (cursors["tail"] <= rows["count"]) & (rows["count"] < cursors["head"])
+    is_step = is_held & rings.headers(rows)["is_step"]
+    puts = []
+    for group in schema.groups:
+        # Of repeats the last wins, but a device writes in no fixed order.
+        backwards = np.flatnonzero(is_step & np.isin(rows["agent"], group))[::-1]
+        distinct, places = np.unique(rings.row_numbers(schema.records[group[0]], rows[backwards]), return_index=True)
+        numbers = np.full(len(rows), SPARE_ROW)
+        numbers[backwards[places]] = distinct
+        for name, leaves in extras.items():
+            own = schema.columns_of(group[0], "extras", name)
+            puts += [Put(column, numbers, values) for column, values in zip(own, leaves, strict=True)]
+    return puts
 
 
 @kernel

@@ -273,8 +273,10 @@ class Rings(RingView):
     def _commit_on_device(self, writer: ThreadWriter, writes: int, tensors: GivenTensors) -> int:
         columns = self.device_columns
         kernel = commit if writes < _MANY_LANES else commit_many
-        with columns.turn(), columns.writing(writes):
-            puts = puts_for(columns, self.arrays, writer.pending, writes, tensors)
+        with columns.lock:
+            columns.catch_up()
+            with columns.preparing(writes):
+                puts = puts_for(columns, self.arrays, writer.pending, writes, tensors)
             return columns.commit(puts, lambda: kernel.run(self.arrays, writer.staged, writes))
 
     def commit_without_values(self, operation: int, lanes: np.ndarray) -> None:

@@ -72,15 +72,19 @@ class RingView:
 
     def row_numbers(self, table: Table, rows: Rows) -> np.ndarray:
         """Of held rows of a table's agents, in its columns on the device."""
-        cursors = self.cursors[rows["lane"], rows["agent"]]
         members = 0 if table.shared else np.searchsorted(table.agents, rows["agent"])
-        places = (rows["count"] - cursors["origin"]) % self.schema.ring_size
-        return self.device_columns.first_row(members) + cursors["start"] + places
+        return self.device_columns.first_row(members) + self.positions_of(rows)
+
+    def positions_of(self, rows: Rows) -> np.ndarray:
+        """Of held rows, among all rows of their agents."""
+        ring = (rows["lane"], rows["agent"])
+        return self.cursors["start"][ring] + (rows["count"] - self.cursors["origin"][ring]) % self.schema.ring_size
 
     def _take_on_device(self, column: Column, rows: Rows) -> Any:
         columns = self.device_columns
         numbers = columns.device.move(self.row_numbers(column.table, rows))
-        with columns.turn():
+        with columns.lock:
+            columns.catch_up()
             return columns.take(column, numbers)
 
     def _take(self, column_number: int, rows: Rows, dtype: np.dtype) -> np.ndarray:

@@ -31,8 +31,9 @@ class DeviceValue:
         return math.prod(self.shape)
 
     def reshape(self, shape: tuple[int, ...]) -> "DeviceValue":
-        """The first axis stays."""
-        return replace(self, tensor=self.tensor.reshape(len(self.tensor), *shape[1:]))
+        return replace(
+            self, tensor=self.tensor.reshape(shape if self.chosen is None else (len(self.chosen), *shape[1:]))
+        )
 
     def cut(self, chosen: np.ndarray) -> "DeviceValue":
         """These rows, if it has one for each entry of the mask."""
@@ -69,9 +70,10 @@ def device_value(value: Any, device: str | None) -> DeviceValue | None:
     if isinstance(value, list | tuple):
         parts = [device_value(part, device) for part in value]
         tensors = [part.tensor for part in parts if part]
-        are_equal = len(tensors) == len(parts) and len({tensor.shape for tensor in tensors}) == 1
+        are_equal = len(tensors) == len(parts) and len({(tensor.shape, tensor.dtype) for tensor in tensors}) == 1
         return DeviceValue(torch.stack(tensors)) if are_equal else None
     is_there = isinstance(value, torch.Tensor) and str(value.device) == device
     if not is_there or value.layout != torch.strided or value.is_complex():
         return None
-    return DeviceValue(value.detach())
+    is_float8 = value.is_floating_point() and value.itemsize == 1  # Torch can do little else with those.
+    return DeviceValue((value.float() if is_float8 else value).detach().resolve_neg())

@@ -85,7 +85,7 @@ def as_plain(value: Any) -> Any:
         if kind is list or hasattr(value, "__array__"):
             return np.asarray(to_numpy(value), order="C")
     except _CANNOT_CONVERT:
-        return value
+        pass  # It may be a TensorDict.
     return as_plain(dict(value)) if isinstance(value, Mapping) else value
 
 

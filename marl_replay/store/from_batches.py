@@ -65,19 +65,21 @@ def write_arrays(rings: Rings, operation: int, arrays: tuple[Any, ...]) -> None:
         if writes:
             rings.commit(writer, writes)
         elif rings.storages.on_device:
-            with rings.device_columns.writing(rings.schema.lanes):
-                _write_tensors(rings, writer, operation, _Arrays(*arrays))
+            with rings.device_columns.preparing(rings.schema.lanes):
+                writes, tensors = _stage_tensors(rings, writer, operation, _Arrays(*arrays))
+            rings.commit(writer, writes, tensors)
         else:
-            _write_declined(rings, writer, operation, _Arrays(*arrays))
+            rings.commit(writer, _stage_declined(rings, writer, operation, _Arrays(*arrays)))
 
 
-def _write_declined(rings: Rings, writer: ThreadWriter, operation: int, given: _Arrays) -> None:
+def _stage_declined(rings: Rings, writer: ThreadWriter, operation: int, given: _Arrays) -> int:
+    """Returns the number of pending writes."""
     writes = stage_arrays.run(writer.batch_path, operation, *map(as_plain, given))
-    rings.commit(writer, writes or _BatchCall(rings, writer.pending, operation, given).writes)
+    return writes or _BatchCall(rings, writer.pending, operation, given).writes
 
 
-def _write_tensors(rings: Rings, writer: ThreadWriter, operation: int, given: _Arrays) -> None:
-    """To a store with a device."""
+def _stage_tensors(rings: Rings, writer: ThreadWriter, operation: int, given: _Arrays) -> tuple[int, GivenTensors]:
+    """Likewise for a store with a device. It also returns the values that stay there."""
     tensors = CallTensors(rings.schema, rings.device_columns.device)
     given = given._replace(extras=_extras_by_agent(rings.schema, given.extras))
     kinds = {"observations": "obs", "state": "state", "extras": "extras"}
@@ -87,10 +89,9 @@ def _write_tensors(rings: Rings, writer: ThreadWriter, operation: int, given: _A
     ]
     given = _Arrays(*tensors.fetched(arguments))
     if not tensors.has_device_values:
-        _write_declined(rings, writer, operation, given)
-        return
+        return _stage_declined(rings, writer, operation, given), GivenTensors()
     call = _BatchCall(rings, writer.pending, operation, given)
-    rings.commit(writer, call.writes, GivenTensors(call.tensors, call.unseen))
+    return call.writes, GivenTensors(call.tensors, call.unseen)
 
 
 class _BatchCall:
@@ -342,7 +343,7 @@ def _shape_of(values: Any) -> tuple[int, ...] | None:
 def _names_agents(schema: Schema, values: Tree) -> bool:
     """An empty dict is one by agent too."""
     is_dict = type(values) is not np.ndarray and isinstance(values, Mapping)
-    return is_dict and not (values and schema.numbers.keys().isdisjoint(values))
+    return is_dict and not (len(values.keys()) and schema.numbers.keys().isdisjoint(values.keys()))
 
 
 def _has_keys_of(space: spaces.Space | None, values: Mapping[Any, Any]) -> bool:

@@ -162,6 +162,27 @@ def test_what_is_not_stored_may_hold_anything(device):
     assert mr.JointSampler(store).all().next_obs.tolist() == [[3], [0]] and not store.obs.requires_grad
 
 
+def test_tensors_of_any_kind_give_what_they_give_on_the_host(device):
+    """A list of two dtypes, float8, half precision under autocast, and a TensorDict."""
+    tensordict = pytest.importorskip("tensordict")
+    seen = spaces.Dict(count=spaces.Box(0, 2**30, (), np.int64), half=spaces.Box(0, 9, (), np.float16))
+    counts = [torch.tensor([2**24 + 1], device=device), torch.ones(1, device=device)]
+    halves = torch.full((2, 1), 1.5, device=device).to(torch.float8_e4m3fn)
+    whole = tensordict.TensorDict({"count": torch.ones(2, 1), "half": torch.ones(2, 1)}, [2, 1], device=device)
+
+    for own in (None, device):
+        store = numbers_store(seen=seen, lanes=2, device=own)
+        store.begin_batch({"count": counts, "half": halves})
+        with torch.autocast(device):
+            store.add_batch(
+                [[0], [0]], whole, torch.full((2,), 0.5, dtype=torch.float16, device=device), [0, 0], [0, 0]
+            )
+
+        batch = mr.AgentSampler(store).all()
+        assert batch.obs["count"].tolist() == [2**24 + 1, 1] and batch.obs["half"].tolist() == [1.5, 1.5]
+        assert batch.next_obs["count"].tolist() == [1, 1] and batch.reward.tolist() == [0.5, 0.5]
+
+
 def test_write_back_takes_tensors_and_the_last_of_repeats_wins(device):
     store = mr.Store.from_arrays([1.0, 2, 3], [0.0] * 3, [0] * 3, [0, 0, 1], extras={"x": [7.0] * 3}, device=device)
     sampler = mr.AgentSampler(store)
@@ -175,6 +196,7 @@ def test_write_back_takes_tensors_and_the_last_of_repeats_wins(device):
 
 def test_values_that_an_interrupt_has_kept_from_their_row_arrive_before_the_next_draw(device, monkeypatch):
     store = one_life([1, 2], capacity=2, device=device)
+    seen = torch.full((1, 1), 3.0, device=device)
     put = DeviceColumns._put_what_is_owed
 
     def interrupted(columns):
@@ -184,7 +206,8 @@ def test_values_that_an_interrupt_has_kept_from_their_row_arrive_before_the_next
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(DeviceColumns, "_put_what_is_owed", interrupted)
-        store.add({"a": 0}, {"a": 3}, {"a": 0}, {}, {})
+        store.add_batch([[0]], seen, [0], [0], [0])
+    seen.fill_(99)  # A simulator uses its buffer again.
 
     batch = mr.AgentSampler(store).all()
     assert (batch.obs.tolist(), batch.next_obs.tolist()) == ([2], [3])
@@ -193,10 +216,14 @@ def test_values_that_an_interrupt_has_kept_from_their_row_arrive_before_the_next
 def test_a_store_made_in_inference_mode_can_be_written_outside_it(device):
     with torch.inference_mode():
         store = one_life([1, 2], device=device)
+        normalize = mr.Normalize((0, 2), epsilon=0)
+        normalize(mr.AgentSampler(store).all())
 
     store.add({"a": 0}, {"a": 3}, {"a": 0}, {}, {})
 
-    assert mr.AgentSampler(store).all().next_obs.tolist() == [2, 3]
+    batch = mr.AgentSampler(store).all()
+    batch.next_obs.requires_grad_()
+    assert normalize(batch).next_obs.tolist() == [1, 1.5]
 
 
 def test_a_store_that_does_not_fit_is_a_memory_error_with_its_size(device):
@@ -212,6 +239,8 @@ def test_what_cannot_work_is_refused(tmp_path):
         mr.Store.load(tmp_path, mmap=True, device="cpu")
     with pytest.raises(ValueError, match="device must be a torch device"):
         numbers_store(device="gpu")
+    with pytest.raises(ValueError, match="observation of 'a' is float128, which torch does not have"):
+        numbers_store(seen=spaces.Box(0, 1, (), np.longdouble), device="cpu")
     for make in (SingleAgentBuffer.from_store, lambda store: MultiAgentBuffer.from_store(store, 2)):
         with pytest.raises(ValueError, match=r"gives NumPy arrays, but this store is on cpu\. Use store\.to\(None\)"):
             make(numbers_store(device="cpu"))

@@ -4,17 +4,19 @@ from typing import Any
 
 from marl_replay.batch import concatenate
 from marl_replay.rings import BLANK_ROW
-from marl_replay.sampling.gather.outputs import BatchOutputs, DeviceLeaf
+from marl_replay.sampling.gather.outputs import BatchOutputs
+from marl_replay.sampling.gather.records import DeviceLeaf
 from marl_replay.schema import FREE, torch_dtype
 
 
 def take_on_device(outputs: BatchOutputs, arrays: list[Any]) -> None:
     """Fill in the outputs that are not in the block. The others have been sent."""
     columns = outputs.reader.device_columns
-    with columns.turn():
-        for leaf in outputs.on_device:
+    with columns.lock:
+        columns.catch_up()
+        for leaf in outputs.device_leaves:
             arrays[leaf.values] = columns.take(leaf.column, arrays[leaf.rows])
-    for leaf in outputs.on_device:
+    for leaf in outputs.device_leaves:
         if leaf.mask_parts:
             arrays[leaf.values] = _as_mask(leaf, arrays[leaf.values], arrays[leaf.rows], outputs)
     for whole, runs in outputs.joined.items():

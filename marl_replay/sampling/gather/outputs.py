@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,8 +12,9 @@ from marl_replay.common import names_in_words
 from marl_replay.kernels import number_code
 from marl_replay.rings import Reader
 from marl_replay.sampling.gather import arrays
+from marl_replay.sampling.gather.records import DeviceLeaf, Indirect, Output, PackedField, PackedLeaf, Part
 from marl_replay.sampling.options import Options
-from marl_replay.schema import LARGE, MASK, Column, MaskPart, MaskSpec, SpaceSpec, Table, partition
+from marl_replay.schema import LARGE, MASK, Column, MaskPart, MaskSpec, SpaceSpec, partition
 
 _NEXT_OF = {
     "obs": "next_obs",
@@ -40,51 +40,6 @@ class Request(NamedTuple):
     sources: int = 1
 
 
-class Output(NamedTuple):
-    """One array of the block. Its axes are `agents`, then the batch's, then `shape`."""
-
-    agents: tuple[int, ...]
-    """The size of its agent axis, if it has one."""
-    per_draw: bool
-    dtype: np.dtype
-    shape: tuple[int, ...]
-
-
-class Part(NamedTuple):
-    """A field for the positions of the agent axis among which it is alike: one output per leaf of `spec`."""
-
-    positions: tuple[int, ...]
-    outputs: list[int]
-    spec: SpaceSpec | None
-
-
-@dataclass(frozen=True)
-class Indirect:
-    """A large leaf. The kernel writes only where each frame is: its address, or its key if it is compressed."""
-
-    field: str
-    leaf: int
-    positions: tuple[int, ...]
-    tables: list[Table]
-    """Each position's."""
-    places: int
-    """The output with the addresses or keys."""
-    values: int
-    """The output to fill."""
-
-
-class DeviceLeaf(NamedTuple):
-    """A leaf on the store's device. The kernel writes only each frame's row number."""
-
-    column: Column
-    rows: int
-    """The output with the row numbers."""
-    values: int
-    """The output that the column's `take` gives."""
-    mask_parts: tuple[MaskPart, ...]
-    """If it comes out as an action mask."""
-
-
 class _Leaf(NamedTuple):
     field: str
     number: int
@@ -103,22 +58,6 @@ class _Source(NamedTuple):
     column: Column
     spec: SpaceSpec
     lag: int
-
-
-class PackedLeaf(NamedTuple):
-    dtype: np.dtype
-    shape: tuple[int, ...]
-    copies: arrays.Copies
-    """One for each member, to the start of an array of its own."""
-
-
-class PackedField(NamedTuple):
-    """A field and its `next_` twin that are not in the block."""
-
-    next_name: str
-    spec: SpaceSpec
-    mode: int
-    leaves: list[PackedLeaf]
 
 
 class BatchOutputs:
@@ -147,7 +86,7 @@ class BatchOutputs:
         self.fields: dict[str, list[Part]] = {}
         self.packed: dict[str, PackedField] = {}
         self.indirect: list[Indirect] = []
-        self.on_device: list[DeviceLeaf] = []
+        self.device_leaves: list[DeviceLeaf] = []
         self.joined: dict[int, list[int]] = {}
         self._row_numbers: dict[object, int] = {}
         self.mask_parts: list[tuple[int, int]] = []
@@ -322,7 +261,7 @@ class BatchOutputs:
         first = sources[0]
         values = self._add_output_on_device(_batch_dtype(first.spec, leaf.number))
         parts = _mask_parts(first.spec, leaf.number)
-        self.on_device.append(DeviceLeaf(first.column, self._row_numbers[key], values, parts))
+        self.device_leaves.append(DeviceLeaf(first.column, self._row_numbers[key], values, parts))
         return values
 
     def _add_output_on_device(self, dtype: np.dtype) -> int:

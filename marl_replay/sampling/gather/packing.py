@@ -10,7 +10,8 @@ from marl_replay.rings import RingArrays
 from marl_replay.sampling.gather.arrays import MASK, PLACE, TEAM_ROW, Places, PlanArrays
 from marl_replay.sampling.gather.frames import copy_frames
 from marl_replay.sampling.gather.masks import copy_masks
-from marl_replay.sampling.gather.outputs import BatchOutputs, PackedField
+from marl_replay.sampling.gather.outputs import BatchOutputs
+from marl_replay.sampling.gather.records import PackedField
 from marl_replay.sampling.goals import NO_GOALS
 from marl_replay.sampling.picks import Picks
 from marl_replay.schema import Tree

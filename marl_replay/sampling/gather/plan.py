@@ -16,8 +16,9 @@ from marl_replay.sampling.gather.large import LARGE_COPY, LargeCopies, copy_larg
 from marl_replay.sampling.gather.masks import copy_masks
 from marl_replay.sampling.gather.naming import name_cells
 from marl_replay.sampling.gather.on_device import take_on_device
-from marl_replay.sampling.gather.outputs import BatchOutputs, Indirect, Part
+from marl_replay.sampling.gather.outputs import BatchOutputs
 from marl_replay.sampling.gather.packing import pack
+from marl_replay.sampling.gather.records import Indirect, Part
 from marl_replay.sampling.picks import PICK, Picks
 from marl_replay.schema import FREE, HEADER, Tree
 
@@ -47,8 +48,11 @@ class GatherPlan:
         self._reader = outputs.reader
         on_device = self._reader.storages.on_device
         self._device = device if on_device is None else on_device.device
+        """Where the batch is made."""
         self._sends = self._device is not None and (on_device is not None or not self._device.on_host)
+        """Whether the block is transferred there. Otherwise the batch is in the block's own memory."""
         self._next_device = device if on_device and device and device.name != on_device.device.name else None
+        """Where the batch goes afterwards, if anywhere."""
         self._empty = recycled_empty if outputs.request.packs else np.empty
         shapes = [out.agents + shape[: 1 if out.per_draw else 2] + out.shape for out in outputs.outputs]
         self._block = BlockLayout(shapes, [out.dtype for out in outputs.outputs])
@@ -58,7 +62,7 @@ class GatherPlan:
         of_mask = modes == MASK
         of_frames = (modes != 0) & ~of_record & ~of_mask
         self._needs_places = bool(of_frames.any() or of_mask.any() or outputs.packed)
-        taken = sum(math.prod(shapes[leaf.rows]) * leaf.column.leaf.nbytes for leaf in outputs.on_device)
+        taken = sum(math.prod(shapes[leaf.rows]) * leaf.column.leaf.nbytes for leaf in outputs.device_leaves)
         self._nbytes_on_device = self.nbytes + taken
         on_host = self._nbytes_on_device if on_device and on_device.device.on_host else self.nbytes
         _check_size(shape, on_host + math.prod(shape) * self._nbytes_beside_block())
@@ -70,8 +74,10 @@ class GatherPlan:
         self._composed = {name: parts for name, parts in outputs.fields.items() if name not in plain}
         visible = [parts for name, parts in outputs.fields.items() if not FIELDS[name].is_hidden]
         needed = [output for parts in visible for part in parts for output in part.outputs]
-        needed += [leaf.rows for leaf in outputs.on_device] + [run for runs in outputs.joined.values() for run in runs]
-        self._as_tensors = sorted({*needed} - {leaf.values for leaf in outputs.on_device} - {*outputs.joined})
+        needed += [leaf.rows for leaf in outputs.device_leaves] + [
+            run for runs in outputs.joined.values() for run in runs
+        ]
+        self._as_tensors = sorted({*needed} - {leaf.values for leaf in outputs.device_leaves} - {*outputs.joined})
 
         largest = max(column.leaf.nbytes for agent in outputs.agents for column in outputs.schema.columns[agent])
         blank = np.zeros(largest + HEADER.itemsize, np.uint8)
