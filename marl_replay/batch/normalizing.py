@@ -133,9 +133,8 @@ class _Scaling:
             import torch
 
             with torch.inference_mode(False):
-                self._on_devices[key] = arrays.fit_for(arrays.as_tensor(self._by_leaf[leaf]), part.device).to(
-                    part.device
-                )
+                pair = arrays.fit_for(arrays.as_tensor(self._by_leaf[leaf]), part.device)
+                self._on_devices[key] = pair.to(part.device)
         return self._on_devices[key]
 
     @staticmethod

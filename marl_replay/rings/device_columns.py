@@ -115,8 +115,15 @@ class DeviceColumns:
         owed = self._owed
         if owed is None or owed[0] == self._commits[0]:
             return
-        for put in owed[1]:
-            self._put(put)
+        puts = owed[1]
+
+        def problem() -> str:
+            size = size_in_words(sum(put.values.nbytes for put in puts if put.values is not None))
+            return f"{self._schema.device} has no room to finish a write of {size}. The next call finishes it."
+
+        with self.device.naming_lack_of_memory(problem):
+            for put in puts:
+                self._put(put)
         self._owed = None
 
     def _put(self, put: Put) -> None:
@@ -129,9 +136,7 @@ class DeviceColumns:
 
 def _check_dtypes(schema: Schema, device: Device) -> None:
     if lacks_float64(device.device):
-        raise ValueError(
-            f"A store needs a device with float64, unlike {schema.device}. Give it to the sampler instead."
-        )
+        raise ValueError(f"A store needs a device with float64, unlike {schema.device}. Give that to the sampler.")
     for column in schema.device_columns:
         if column.leaf.dtype.itemsize > np.dtype(np.float64).itemsize:
             name = f"{LABELS[column.kind]} of {schema.agents[column.table.agents[0]]!r}{column.leaf.where}"

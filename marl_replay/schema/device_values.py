@@ -31,9 +31,8 @@ class DeviceValue:
         return math.prod(self.shape)
 
     def reshape(self, shape: tuple[int, ...]) -> "DeviceValue":
-        return replace(
-            self, tensor=self.tensor.reshape(shape if self.chosen is None else (len(self.chosen), *shape[1:]))
-        )
+        of_all_rows = shape if self.chosen is None else (len(self.chosen), *shape[1:])
+        return replace(self, tensor=self.tensor.reshape(of_all_rows))
 
     def cut(self, chosen: np.ndarray) -> "DeviceValue":
         """These rows, if it has one for each entry of the mask."""

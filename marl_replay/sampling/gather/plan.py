@@ -74,9 +74,8 @@ class GatherPlan:
         self._composed = {name: parts for name, parts in outputs.fields.items() if name not in plain}
         visible = [parts for name, parts in outputs.fields.items() if not FIELDS[name].is_hidden]
         needed = [output for parts in visible for part in parts for output in part.outputs]
-        needed += [leaf.rows for leaf in outputs.device_leaves] + [
-            run for runs in outputs.joined.values() for run in runs
-        ]
+        needed += [leaf.rows for leaf in outputs.device_leaves]
+        needed += [run for runs in outputs.joined.values() for run in runs]
         self._as_tensors = sorted({*needed} - {leaf.values for leaf in outputs.device_leaves} - {*outputs.joined})
 
         largest = max(column.leaf.nbytes for agent in outputs.agents for column in outputs.schema.columns[agent])
