@@ -21,10 +21,9 @@ class Adapter:
 
     @classmethod
     def _reading(cls, store: Store) -> Any:
-        if getattr(store, "device", None) is not None and not cls._gives_tensors:
-            raise ValueError(
-                f"{cls.__name__} gives NumPy arrays, but this store is on {store.device}. Use store.to(None)."
-            )
+        device = store.rings.schema.device if isinstance(store, Store) else None
+        if device is not None and not cls._gives_tensors:
+            raise ValueError(f"{cls.__name__} gives NumPy arrays, but this store is on {device}. Use store.to(None).")
         buffer = object.__new__(cls)
         buffer.store = store
         buffer._own = False

@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 from gymnasium import spaces
 
-from marl_replay.batch import Device, flatten, is_tensor, like, take, where
+from marl_replay.batch import Device, flatten, is_tensor, lacks_float64, like, take, where
 from marl_replay.buffers.common import Adapter, Checker, draw_seed, tensors
 from marl_replay.common import cached_property, whole_number
 from marl_replay.errors import NotEnoughData
@@ -75,7 +75,7 @@ class NStepBuffer(Adapter):
         """Choose where batches arrive, and move the buffer's own rows there. `store` is then a new one."""
         target = Device(device)
         if self._own:
-            self._move_rows(None if target.on_host else target.name)
+            self._move_rows(None if target.on_host or lacks_float64(target.device) else target.name)
         self._device = target
         return self
 
@@ -176,7 +176,7 @@ class NStepBuffer(Adapter):
         """`[P, buffer_size, ...]` as a tensor `[buffer_size, P, ...]`. It is a copy only if the store is elsewhere."""
         if not is_tensor(array):
             array.flags.writeable = True
-        return Device(self.store.device or "cpu").move(array.swapaxes(0, 1))
+        return Device(self.store.rings.schema.device or "cpu").move(array.swapaxes(0, 1))
 
     def _recorded(self, view: Callable[[Group], Tree]) -> Tree:
         return self._rows_of(self._sampler.agents[0], view)

@@ -12,7 +12,7 @@ import numpy as np
 from gymnasium import spaces
 
 from marl_replay.batch import Device
-from marl_replay.common import names_in_words, size_in_words
+from marl_replay.common import cached_property, names_in_words, size_in_words
 from marl_replay.files import (
     SharedMemory,
     create_on_disk,
@@ -245,7 +245,7 @@ class Store(Views):
     def capacity(self) -> int:
         return self.rings.schema.capacity
 
-    @property
+    @cached_property  # So a subclass may still have an attribute of this name.
     def device(self) -> Any:
         """The `torch.device` that keeps observations, state and extras, or None."""
         return None if self.rings.schema.device is None else self.rings.device_columns.device.device
@@ -442,7 +442,7 @@ class Store(Views):
 
     # Keeping it
 
-    def to(self, device: Any) -> Self:
+    def to(self, device: Any) -> "Store":
         """A copy of the store as of one moment, on a torch device, or with None in NumPy arrays in memory.
 
         Raises:
@@ -453,9 +453,9 @@ class Store(Views):
             tensor([0, 1, 2])
         """
         device = _checked_device(device)
-        if device is None and self.device is None:
-            return self.from_rings(restore(capture(self.rings)))
-        return self.from_rings(moved(self.rings, device))
+        if device is None and self.rings.schema.device is None:
+            return Store.from_rings(restore(capture(self.rings)))
+        return Store.from_rings(moved(self.rings, device))
 
     def save(self, path: PathLike) -> None:
         """Write a checkpoint directory, atomically: whatever happens, an earlier one at `path` stays whole.

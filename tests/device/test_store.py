@@ -13,7 +13,7 @@ from marl_replay.buffers import DelayedBuffer, MultiAgentBuffer, NStepBuffer, Si
 from marl_replay.rings.device_columns import DeviceColumns
 from marl_replay.schema import leaves_of, to_numpy
 from tests.compare import assert_same
-from tests.play import NUMBER, RandomPlay, numbers_store, one_life
+from tests.play import NUMBER, RandomPlay, live, numbers_store, one_life
 
 KINDS = [("image", "discrete"), ("nested", "box"), ("image", "discrete"), ("image", "box")]
 VECTOR = spaces.Box(-np.inf, np.inf, (2,), np.float32)
@@ -245,6 +245,17 @@ def test_what_cannot_work_is_refused(tmp_path):
         with pytest.raises(ValueError, match=r"gives NumPy arrays, but this store is on cpu\. Use store\.to\(None\)"):
             make(numbers_store(device="cpu"))
     assert not list(tmp_path.iterdir())
+
+
+def test_a_subclass_may_have_a_device_of_its_own():
+    class Own(mr.Store):
+        def __init__(self, device):
+            super().__init__({"a": NUMBER}, {"a": spaces.Discrete(3)}, 10)
+            self.device = device
+
+    store = live(Own("cuda"), [1, 2])
+
+    assert store.device == "cuda" and type(SingleAgentBuffer.from_store(store).minibatch(1)[0]) is np.ndarray
 
 
 def arrays_of(buffer):
