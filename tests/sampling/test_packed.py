@@ -5,7 +5,6 @@ import pickle
 
 import numpy as np
 import pytest
-import torch
 from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -13,6 +12,7 @@ from hypothesis import strategies as st
 import marl_replay as mr
 from marl_replay.batch import Packed, recycled_empty, recycling, values_of
 from marl_replay.schema import leaves_of
+from tests.optional import torch
 from tests.play import live, numbers_store, one_life
 from tests.sampling.test_against_reference import cases, packing
 
