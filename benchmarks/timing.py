@@ -48,15 +48,19 @@ class Row:
     def target(self) -> float | None:
         return self.at_most if self.at_least is None else self.at_least
 
+    @property
+    def more_is_better(self) -> bool:
+        return self.at_least is not None or self.meaning.startswith("times as fast")
+
     def reaches(self, bound: float) -> bool:
-        return bool(self.value <= bound if self.at_least is None else self.value >= bound)
+        return bool(self.value >= bound if self.more_is_better else self.value <= bound)
 
     @property
     def met(self) -> bool | None:
         return None if self.target is None else self.reaches(self.target)
 
     def verdict(self) -> str:
-        sign = "≤" if self.at_least is None else "≥"
+        sign = "≥" if self.more_is_better else "≤"
         bounds = {"target": self.target, "aim": self.aim}
         return ", ".join(
             f"{name} {sign} {bound:g} {'met' if self.reaches(bound) else 'MISSED'}"
