@@ -64,12 +64,15 @@ def write_arrays(rings: Rings, operation: int, arrays: tuple[Any, ...]) -> None:
         writes = stage_arrays.run(writer.batch_path, operation, *arrays)
         if writes:
             rings.commit(writer, writes)
-        elif rings.storages.on_device:
+            return
+        given = _Arrays(*arrays)
+        given = given._replace(extras=_extras_by_agent(rings.schema, given.extras))
+        if rings.storages.on_device:
             with rings.device_columns.preparing(rings.schema.lanes):
-                writes, tensors = _stage_tensors(rings, writer, operation, _Arrays(*arrays))
+                writes, tensors = _stage_tensors(rings, writer, operation, given)
             rings.commit(writer, writes, tensors)
         else:
-            rings.commit(writer, _stage_declined(rings, writer, operation, _Arrays(*arrays)))
+            rings.commit(writer, _stage_declined(rings, writer, operation, given))
 
 
 def _stage_declined(rings: Rings, writer: ThreadWriter, operation: int, given: _Arrays) -> int:
@@ -81,7 +84,6 @@ def _stage_declined(rings: Rings, writer: ThreadWriter, operation: int, given: _
 def _stage_tensors(rings: Rings, writer: ThreadWriter, operation: int, given: _Arrays) -> tuple[int, GivenTensors]:
     """Likewise for a store with a device. It also returns the values that stay there."""
     tensors = CallTensors(rings.schema, rings.device_columns.device)
-    given = given._replace(extras=_extras_by_agent(rings.schema, given.extras))
     kinds = {"observations": "obs", "state": "state", "extras": "extras"}
     arguments = [
         tensors.for_device(kinds[name], value) if name in kinds else tensors.for_host(value)
@@ -157,7 +159,7 @@ class _BatchCall:
         self._stage_scalars("terminated", terminations)
         self._stage_scalars("truncated", truncations)
         if self._schema.extras:
-            self._require("extras", self._stage_field("extras", _extras_by_agent(self._schema, extras)))
+            self._require("extras", self._stage_field("extras", extras))
         elif extras:
             raise refusal("extras were given, but the store declares none")
         if self._has_absent and not self._schema.turn_based:

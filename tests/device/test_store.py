@@ -288,3 +288,17 @@ def test_the_classic_buffers_that_give_tensors_read_a_store_on_a_device(device):
     )
 
     assert all(map(torch.equal, (tensor.cpu() for tensor in got), wanted))
+
+
+def test_extras_that_have_the_agents_names_are_read_by_name_as_on_the_host(device):
+    numbers = {"a": {"a": [1.0], "b": [2.0]}, "b": {"a": [3.0], "b": [4.0]}}
+    extras = {
+        name: {agent: torch.tensor(x, device=device) for agent, x in own.items()} for name, own in numbers.items()
+    }
+
+    for own in (None, device):
+        store = numbers_store("ab", extras={"a": NUMBER, "b": NUMBER}, device=own)
+        store.begin_batch([[0, 0]])
+        store.add_batch([[0, 0]], [[0, 0]], [0], [0], [0], extras=extras)
+
+        assert mr.JointSampler(store).all().extras["a"].tolist() == [[1], [2]]
