@@ -1,6 +1,6 @@
 """What a sampler returns: named arrays, and what can be done with them. It knows no store."""
 
-from marl_replay.batch.arrays import as_tensor, concatenate, is_tensor, lacks_float64, like, take, where
+from marl_replay.batch.arrays import concatenate, is_tensor, lacks_float64, like, take, where, zeroed
 from marl_replay.batch.batch import Batch, values_of
 from marl_replay.batch.block import BlockLayout
 from marl_replay.batch.device import Device
@@ -36,7 +36,6 @@ __all__ = [
     "Packed",
     "StreamOrder",
     "as_team_windows",
-    "as_tensor",
     "check_joinable",
     "concatenate",
     "flatten",
@@ -50,4 +49,5 @@ __all__ = [
     "to_device",
     "values_of",
     "where",
+    "zeroed",
 ]

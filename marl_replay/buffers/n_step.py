@@ -212,7 +212,7 @@ class NStepBuffer(Adapter):
         if not self._own:
             by_lane = self._recorded(lambda group: group.terminated).reshape(self.store.lanes, -1)
             return self._tensor(np.roll(~by_lane, 1, axis=1).reshape(1, -1).astype(np.float32))
-        of_steps = where(self.store.is_step.copy(), self._stored_masks, np.ones((), np.float32))
+        of_steps = where(self.store.is_step, self._stored_masks, np.ones((), np.float32))
         masks = take(of_steps, np.roll(np.arange(self.buffer_size), 1), 1)
         if self.is_full:
             masks[:, (self.step + 1) % self.buffer_size] = self._oldest_mask

@@ -98,17 +98,35 @@ class DeviceColumns:
             lambda: f"{self._schema.device} has no room for a write of {size_in_words(nbytes)}. Nothing was stored."
         )
 
-    def commit(self, puts: list[Put], change_rows: Callable[[], int]) -> int:
-        """Call the kernel `change_rows` and return its result. If it has changed anything, queue the puts.
+    def commit(self, lanes: int, list_puts: Callable[[], list[Put]], change_rows: Callable[[], int]) -> int:
+        """In one turn: send the puts, call the kernel `change_rows`, and queue them if it has changed anything.
 
-        It needs a turn. If an interrupt comes in between, the next turn queues them.
+        Returns the kernel's result. If an interrupt comes after the kernel, the next turn queues the puts.
         """
-        self._owed = self._commits[0], puts
-        try:
-            return change_rows()
-        finally:
-            self._put_what_is_owed()
-            self._owed = None
+        with self.lock:
+            self.catch_up()
+            with self.preparing(lanes):
+                self._owed = self._commits[0], self._sent(list_puts())
+            try:
+                return change_rows()
+            finally:
+                self._put_what_is_owed()
+                self._owed = None
+
+    def _sent(self, puts: list[Put]) -> list[Put]:
+        """The same puts, after one transfer of those of their rows and values that are arrays.
+
+        A tensor is copied: after an interrupt, its owner may change it before it is put.
+        """
+        arrays = {id(part): part for put in puts for part in (put.rows, put.values) if type(part) is np.ndarray}
+        sent = dict(zip(arrays, self.device.send(list(arrays.values())), strict=True))
+
+        def own(values: Any) -> Any:
+            if id(values) in sent:
+                return sent[id(values)]
+            return None if values is None else values.clone()
+
+        return [Put(column, own(rows), own(values)) for column, rows, values in puts]
 
     def _put_what_is_owed(self) -> None:
         """It can be run again if it is cut short."""

@@ -1,4 +1,4 @@
-"""What a commit must put into the columns on a device. It is worked out beforehand, and sent in one transfer."""
+"""What a commit must put into the columns on a device. It is worked out before the rows change."""
 
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, NamedTuple
@@ -44,21 +44,7 @@ def puts_for(
         if filled.max(initial=SPARE_ROW) > SPARE_ROW:
             tensors = [own for own in given.tensors if field_name(own.column) == field_name(column)]
             puts += _puts_of_values(column, filled, pending.values(column)[:writes], tensors)
-    return send_puts(columns, puts)
-
-
-def send_puts(columns: DeviceColumns, puts: list[Put]) -> list[Put]:
-    """The same puts, after one transfer of those of their rows and values that are arrays.
-
-    A tensor is copied: after an interrupt, its owner may change it before it is put.
-    """
-    arrays = {id(part): part for put in puts for part in (put.rows, put.values) if type(part) is np.ndarray}
-    sent = dict(zip(arrays, columns.device.send(list(arrays.values())), strict=True))
-
-    def own(values: Any) -> Any:
-        return sent[id(values)] if id(values) in sent else None if values is None else values.clone()
-
-    return [Put(column, own(rows), own(values)) for column, rows, values in puts]
+    return puts
 
 
 def _puts_of_values(column: Column, rows: np.ndarray, staged: np.ndarray, tensors: list[GivenTensor]) -> Iterator[Put]:

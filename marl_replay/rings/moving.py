@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from marl_replay.rings.backend import Backend
-from marl_replay.rings.copying import PIECE_NBYTES, set_cursors
+from marl_replay.rings.copying import PIECE_NBYTES, capture, restore, set_cursors
 from marl_replay.rings.reader import Reader
 from marl_replay.rings.rings import Rings
 from marl_replay.rings.rows import ROW, Rows
@@ -16,7 +16,9 @@ from marl_replay.schema import Table
 
 
 def moved(rings: Rings, device: str | None) -> Rings:
-    """A copy as of one moment, uncompressed. With None, all of it is on the host."""
+    """A copy as of one moment. With None, all of it is on the host. Compressed values stay so only there."""
+    if device is None and rings.schema.device is None:
+        return restore(capture(rings))
     reader = Reader(rings)
     return reader.as_of_one_moment(functools.partial(_copy, reader, device))
 

@@ -1,7 +1,7 @@
 """Changing the reward and the extras of steps that are already stored."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 import numpy as np
@@ -9,7 +9,6 @@ import numpy as np
 from marl_replay.kernels import YES, ArrayOf, Strided, address_of, copy, fence, kernel
 from marl_replay.rings.commit import advance_sequences
 from marl_replay.rings.device_columns import SPARE_ROW, Put
-from marl_replay.rings.device_writes import send_puts
 from marl_replay.rings.index import encode_index
 from marl_replay.rings.owners import ALL_TAKEN, REWRITING, give_back, take
 from marl_replay.rings.rewritten_row import move_step_values
@@ -56,7 +55,8 @@ def rewrite(
         _rewrite.run, rings.arrays, locks, writer.staged.token, are_newest, rows, changes, values
     )
     if has_device:
-        change_rows = functools.partial(_rewrite_on_device, rings, rows, extras, change_rows)
+        list_puts = functools.partial(_puts_of_extras, rings, rows, extras)
+        change_rows = functools.partial(rings.device_columns.commit, len(rows), list_puts, change_rows)
     with writer.in_use:
         while (busy := change_rows()) != ALL_TAKEN:
             rings.wait_for(busy)
@@ -77,17 +77,6 @@ def _changes_on_host(
     if reward is not None:  # It is a part of column 0, the header.
         changes["target_offset"][:, -1] = _REWARD_OFFSET
     return changes, np.concatenate([np.empty((rows, 0), np.uint8), *parts], axis=1)
-
-
-def _rewrite_on_device(
-    rings: Rings, rows: Rows, extras: Mapping[str, list[Any]], change_rows: Callable[[], int]
-) -> int:
-    columns = rings.device_columns
-    with columns.lock:
-        columns.catch_up()
-        with columns.preparing(len(rows)):
-            puts = send_puts(columns, _puts_of_extras(rings, rows, extras))
-        return columns.commit(puts, change_rows)
 
 
 def _puts_of_extras(rings: Rings, rows: Rows, extras: Mapping[str, list[Any]]) -> list[Put]:

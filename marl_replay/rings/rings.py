@@ -273,11 +273,11 @@ class Rings(RingView):
     def _commit_on_device(self, writer: ThreadWriter, writes: int, tensors: GivenTensors) -> int:
         columns = self.device_columns
         kernel = commit if writes < _MANY_LANES else commit_many
-        with columns.lock:
-            columns.catch_up()
-            with columns.preparing(writes):
-                puts = puts_for(columns, self.arrays, writer.pending, writes, tensors)
-            return columns.commit(puts, lambda: kernel.run(self.arrays, writer.staged, writes))
+        return columns.commit(
+            writes,
+            list_puts=lambda: puts_for(columns, self.arrays, writer.pending, writes, tensors),
+            change_rows=lambda: kernel.run(self.arrays, writer.staged, writes),
+        )
 
     def commit_without_values(self, operation: int, lanes: np.ndarray) -> None:
         """`END` or `CLEAR` for these lanes."""

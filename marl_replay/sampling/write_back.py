@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from marl_replay.batch import FieldValues, take, where
+from marl_replay.batch import FieldValues, take, zeroed
 from marl_replay.common import names_in_words
 from marl_replay.rings import ROW, Rings, agent_of, count_of, lane_of, rewrite
 from marl_replay.schema import (
@@ -118,6 +118,6 @@ def _converted_array(leaf: Leaf, value: Any, mask: np.ndarray) -> np.ndarray:
 
 def _converted_tensor(leaf: Leaf, tensor: Any, mask: np.ndarray) -> Any:
     if tensor.shape[: mask.ndim] == mask.shape:
-        tensor = where(mask, tensor, tensor.new_zeros(()))
+        tensor = zeroed(tensor, keep=mask)
     converted: Any = leaf.convert(DeviceValue(tensor), mask.shape)
     return converted.tensor

@@ -452,10 +452,7 @@ class Store(Views):
             >>> mr.AgentSampler(store.to("cpu"), "a").all().obs
             tensor([0, 1, 2])
         """
-        device = _checked_device(device)
-        if device is None and self.rings.schema.device is None:
-            return Store.from_rings(restore(capture(self.rings)))
-        return Store.from_rings(moved(self.rings, device))
+        return Store.from_rings(moved(self.rings, _checked_device(device)))
 
     def save(self, path: PathLike) -> None:
         """Write a checkpoint directory, atomically: whatever happens, an earlier one at `path` stays whole.

@@ -9,7 +9,7 @@ import numpy as np
 
 from marl_replay.common import names_in_words
 from marl_replay.files import scratch_for
-from marl_replay.rings import END, LIFE, ROW, Lives, Reader, Rings, ThreadWriter, capture, on_host, restore
+from marl_replay.rings import END, LIFE, ROW, Lives, Reader, Rings, ThreadWriter, moved
 from marl_replay.schema import LABELS, MASK, Agent, Schema, SpaceSpec, Tree, convert, copied, map_tree, refusal
 from marl_replay.store.bulk.fitting import fitted
 from marl_replay.store.bulk.placing import Placement, place
@@ -26,7 +26,7 @@ def extend(rings: Rings, source: Rings | Iterable[Episode], fill: Mapping[str, T
         episodes = _listed(source)  # The user's iterator runs before any lane is kept.
         with _keeping_free_lanes(rings):
             return _from_episodes(rings, episodes, fill)
-    other = restore(capture(on_host(rings))) if source.identity == rings.identity else source
+    other = moved(rings, None) if source.identity == rings.identity else source
     # Always in the same order, so that two stores can be extended with each other at the same time.
     if rings.identity < other.identity:
         with _keeping_free_lanes(rings), _standing_still(other) as reader:
