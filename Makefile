@@ -5,7 +5,7 @@ BIN := .venv/bin
 NEWEST_PYTHON ?= $(shell for n in 15 14 13 12 11; do python3.$$n -V >/dev/null 2>&1 && echo python3.$$n && break; done)
 TORCH := $(shell grep ^torch== constraints.txt)
 
-.PHONY: train test test-checked test-device test-gpu test-slow test-compat test-agilerl lint format bench results results-sb3
+.PHONY: train test test-checked test-device test-gpu test-slow test-compat test-agilerl lint format docs bench results results-sb3
 
 train: .venv/has-examples
 	$(BIN)/python examples/idqn.py $(ARGS)
@@ -52,6 +52,10 @@ format: .venv/has-dev
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 
+# The manual, with the API reference from the docstrings. Open site/index.html.
+docs: .venv/has-docs
+	$(BIN)/mkdocs build --strict 
+
 bench: .venv/has-benchmarks .venv/agilerl/is-ready
 	$(BIN)/python -m benchmarks $(ARGS)
 
@@ -71,7 +75,7 @@ results-sb3: .venv/has-benchmarks
 	$(PYTHON) -m venv --clear $(@D)
 	$(@D)/bin/python .ci/floors.py > $(@D)/floors.txt
 	$(@D)/bin/python -m pip install --quiet --constraint $(@D)/floors.txt $(TORCH) $(COMPAT_TOOLS) \
-		pymunk==6.2.0 shimmy vmas --editable ".[d4rl,plot,ray,sb3,tensordict,torchrl,vault]"
+		pymunk==6.2.0 shimmy vmas --editable ".[d4rl,ray,sb3,tensordict,torchrl,vault]"
 	touch $@
 
 .venv/newest/is-ready: pyproject.toml .ci/floors.py

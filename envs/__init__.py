@@ -1,9 +1,9 @@
-"""Small parallel environments for the examples and tests. They are not installed with the package."""
+"""Small parallel environments for the examples and tests."""
 
-from envs.bit_flipping import BitFlipping
-from envs.counting import Counting
-from envs.recall import Recall
-from envs.traffic_lights import TrafficLights
-from envs.two_step import TwoStep
+from marl_replay.envs.bit_flipping import BitFlipping
+from marl_replay.envs.counting import Counting
+from marl_replay.envs.recall import Recall
+from marl_replay.envs.traffic_lights import TrafficLights
+from marl_replay.envs.two_step import TwoStep
 
 __all__ = ["BitFlipping", "Counting", "Recall", "TrafficLights", "TwoStep"]

@@ -10,8 +10,8 @@ import numpy as np
 import pettingzoo
 from tqdm import tqdm
 
-from marl_replay.cli.environments import make
 from marl_replay.common import whole_number
+from marl_replay.environments import make
 from marl_replay.files import check_target
 from marl_replay.schema import MASK
 from marl_replay.store import Store

@@ -10,7 +10,7 @@ from gymnasium import spaces
 
 import marl_replay as mr
 from envs import Counting
-from marl_replay.cli.environments import make
+from marl_replay.environments import make
 from tests.pages import blocks
 
 pytest.importorskip("agilerl")

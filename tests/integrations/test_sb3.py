@@ -16,7 +16,7 @@ from stable_baselines3.common.envs import BitFlippingEnv, FakeImageEnv, SimpleMu
 from stable_baselines3.common.vec_env import VecNormalize
 
 import marl_replay as mr
-from marl_replay.cli.environments import make
+from marl_replay.environments import make
 from marl_replay.integrations.sb3 import HerReplayBuffer, ReplayBuffer
 
 SMALL = {"buffer_size": 2000, "learning_starts": 20, "batch_size": 8, "seed": 3, "train_freq": 10}

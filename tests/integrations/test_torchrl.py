@@ -14,7 +14,7 @@ from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
 
 import marl_replay as mr
 from envs import BitFlipping, Counting
-from marl_replay.cli.environments import make
+from marl_replay.environments import make
 from marl_replay.integrations.torchrl import ReplayBuffer
 from tests.optional import weighs_agents
 

@@ -6,7 +6,7 @@ import pytest
 
 import marl_replay as mr
 from envs import Counting
-from marl_replay.cli.environments import make
+from marl_replay.environments import make
 from tests.wrappers.logs import legal_action
 
 OPTIONS = [{"delay": 0}, {"delay": 2}, {"delay": 1, "history": 3}, {"delay": 3, "history": 2, "padding": "repeat"}]

@@ -9,7 +9,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers.vector import DictInfoToList
 
 import marl_replay as mr
-from marl_replay.cli.environments import make
+from marl_replay.environments import make
 from marl_replay.wrappers import turns, vector
 from tests.paths import bytes_of, general_path
 from tests.play import NUMBER

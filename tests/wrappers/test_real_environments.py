@@ -12,7 +12,7 @@ from pettingzoo.test.example_envs import generated_agents_env_v0, generated_agen
 
 import marl_replay as mr
 from envs import BitFlipping, Counting, TwoStep
-from marl_replay.cli.environments import make, pettingzoo_ids
+from marl_replay.environments import make, pettingzoo_ids
 from tests.compare import Comparison, compare_samplers
 from tests.optional import TAXI
 from tests.play import reached

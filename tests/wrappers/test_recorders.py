@@ -12,7 +12,7 @@ from pettingzoo.utils.conversions import parallel_to_aec, turn_based_aec_to_para
 
 import marl_replay as mr
 from envs import Counting
-from marl_replay.cli.environments import make
+from marl_replay.environments import make
 from tests.optional import black_death_v4
 from tests.play import NUMBER
 from tests.reference import tree

@@ -8,7 +8,7 @@ from pettingzoo.utils.wrappers import BaseParallelWrapper
 
 import marl_replay as mr
 from envs import Counting
-from marl_replay.cli.environments import make
+from marl_replay.environments import make
 from tests.compare import compare_samplers
 from tests.optional import black_death_v4
 from tests.play import NUMBER

@@ -1,0 +1,1 @@
+"""Agents that learn from a store, a file for each algorithm. `marl-replay train NAME` runs one."""
