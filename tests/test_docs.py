@@ -1,4 +1,3 @@
-import inspect
 import re
 import shlex
 import subprocess
@@ -6,12 +5,15 @@ import sys
 
 import pytest
 
-import marl_replay as mr
-from marl_replay import buffers, cli, distributed, export
+from marl_replay import cli
+from marl_replay.batch import FIELDS
 from tests.pages import ROOT, blocks, program
 
-PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in (ROOT / "docs").glob("*.md"))]
-ON_RAY = "docs/distributed.md"  # Run by tests/distributed/on_cluster.py.
+PAGES = ["README.md", "CONTRIBUTING.md", *sorted(f"docs/{page.name}" for page in (ROOT / "docs").glob("*.md"))]
+RUN_ELSEWHERE = [
+    "docs/distributed.md",  # By tests/distributed/on_cluster.py.
+    "docs/tutorial.md",  # It has a test of its own.
+]
 
 
 @pytest.fixture(autouse=True)
@@ -20,7 +22,7 @@ def elsewhere(tmp_path, monkeypatch):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if program(page) and page != ON_RAY])
+@pytest.mark.parametrize("page", [page for page in PAGES if program(page) and page not in RUN_ELSEWHERE])
 def test_the_code_of_a_page_runs_and_its_assertions_hold(page):
     exec(compile(program(page), page, "exec"), {})
 
@@ -31,25 +33,31 @@ def test_the_program_with_workers_runs(tmp_path):
     subprocess.run([sys.executable, "program.py"], check=True, timeout=300)
 
 
-def test_the_commands_of_the_export_page_run(tmp_path):
-    for line in blocks("docs/export.md", "sh")[0].splitlines():
+def test_the_commands_of_the_command_line_page_run(tmp_path):
+    for line in blocks("docs/cli.md", "sh")[0].splitlines():
         assert cli.main(shlex.split(line)[1:]) == 0
 
     assert (tmp_path / "spread.png").exists() and any((tmp_path / "datasets").iterdir())
 
 
+def anchors(path):
+    """Those of a page's headings, as GitHub makes them."""
+    prose = re.sub(r"^```.*?^```$", "", path.read_text(), flags=re.MULTILINE | re.DOTALL)
+    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES)
 def test_links_lead_somewhere(page):
-    for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", (ROOT / page).read_text()):
-        assert ((ROOT / page).parent / target).exists(), target
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", (ROOT / page).read_text()):
+        target = (ROOT / page).parent / file if file else ROOT / page
+        assert target.exists(), file
+        if anchor and not anchor.startswith("marl_replay."):  # MkDocs makes those from the docstrings.
+            assert anchor in anchors(target), f"{file}#{anchor}"
 
 
-def test_the_reference_names_all_that_is_public():
-    words = set(re.findall(r"\w+", (ROOT / "docs/api.md").read_text() + (ROOT / "docs/semantics.md").read_text()))
-    classes = [mr.Store, mr.AgentSampler, mr.Batch, distributed.ShardedStore, distributed.Writer]
-    members = [(name, getattr(kind, name)) for kind in classes for name in dir(kind) if not name.startswith("_")]
-    members += [(name, getattr(module, name)) for module in (mr, distributed, export) for name in module.__all__]
-    functions = [member for _, member in members if inspect.isroutine(member) and callable(member)]
-    arguments = {name for function in functions for name in inspect.signature(function).parameters} - {"self"}
+def test_the_tables_of_fields_have_every_field_of_a_batch():
+    first_cells = re.findall(r"^\|([^|]*)\|", (ROOT / "docs/semantics.md").read_text(), re.MULTILINE)
+    listed = set(re.findall(r"`(\w+)`", "".join(first_cells)))
 
-    assert {name for name, _ in members} | arguments | set(buffers.__all__) <= words
+    assert {name for name, field in FIELDS.items() if not field.is_hidden} <= listed
