@@ -1,1 +1,15 @@
 """Agents that learn from a store, a file for each algorithm. `marl-replay train NAME` runs one."""
+
+NAMES = {
+    "self_play": "one DQN for all seats of a turn-based game",
+    "her": "DQN with hindsight, for environments with goals",
+    "idqn": "independent DQN, for any environment with discrete actions",
+    "mappo": "multi-agent PPO",
+    "qmix": "QMIX or VDN, for a team with one reward",
+    "recurrent_idqn": "independent DQN with a memory",
+    "offline": "conservative Q-learning from a recording, and then online",
+    "apex_idqn": "independent DQN with collectors on Ray",
+    "maddpg": "MADDPG, for continuous actions",
+    "delayed_sac": "SAC for one agent that sees the world late",
+}
+"""The examples that train on any environment that suits them. Of several that do, the first is recommended."""

@@ -1,32 +1,36 @@
-"""SAC on a Pendulum that is seen some steps late. The actor gets what it could know; the critic, true states.
+"""SAC for one agent that sees the world some steps late. The actor gets what it could know; the critic, true states.
 
-python examples/delayed_sac.py [--no-augmented]
+marl-replay train delayed_sac [--no-augmented]
+marl-replay train delayed_sac --delay 0          # ordinary SAC
 """
 
 import copy
 from dataclasses import dataclass
-from pathlib import Path
 
-import gymnasium
-import numpy as np
 import torch
-import tyro
-from reporting import evaluation_seeds, report
+from gymnasium import spaces
 from torch import nn
-from tqdm import tqdm
 
 import marl_replay as mr
+from marl_replay.examples import common
+from marl_replay.examples.common import needs
 
-SEEN, TORQUE = 3, 2.0
+PENDULUM = "Pendulum-v1"
 
 
-@dataclass
-class Args:
+@dataclass(kw_only=True)
+class Args(common.RunArgs):
+    name = "delayed_sac"
+    requires = (needs.bounded_actions, needs.one_agent)
+    fixed = ("delay", "augmented", "hidden")
+
+    env: str = PENDULUM
+    eval_episodes: int = 50
+    idle_action: int | None = None
     delay: int = 5
     augmented: bool = True
     """The actor sees its actions since the late observation too, and not that observation alone."""
     steps: int = 12_000
-    seed: int = 0
     gamma: float = 0.98
     batch_size: int = 128
     hidden: int = 64
@@ -34,105 +38,104 @@ class Args:
     tau: float = 0.02
     temperature: float = 0.1
     warmup: int = 1_000
-    eval_episodes: int = 50
-    out: Path | None = None
+    """The steps of random play before the first update."""
 
+    @property
+    def lookback(self) -> int:
+        return self.delay
 
-def mlp(inputs: int, hidden: int, outputs: int) -> nn.Module:
-    layers = [nn.Linear(inputs, hidden), nn.ReLU(), nn.Linear(hidden, hidden), nn.ReLU()]
-    return nn.Sequential(*layers, nn.Linear(hidden, outputs))
+    @property
+    def label(self) -> str:
+        return self.labelled("sac-augmented" if self.augmented else "sac-late", usual=PENDULUM)
 
 
 class Actor(nn.Module):
-    def __init__(self, args: Args) -> None:
+    def __init__(self, args: Args, seen: int, actions: spaces.Space) -> None:
         super().__init__()
-        self.size = SEEN + args.delay * args.augmented  # An augmented observation begins with the late one.
-        self.net = mlp(self.size, args.hidden, 2)
+        low, high = common.bounds(actions)
+        self.middle = (high + low) / 2
+        self.reach = (high - low) / 2
+        self.size = seen + len(low) * args.delay * args.augmented  # An augmented observation begins with the late one.
+        self.net = common.mlp(self.size, args.hidden, 2 * len(low))
 
     def forward(self, augmented_obs: torch.Tensor, greedy: bool = False) -> tuple[torch.Tensor, torch.Tensor]:
         """An action and its log-probability, up to a constant."""
         mean, log_spread = self.net(augmented_obs[..., : self.size]).chunk(2, -1)
-        log_spread, noise = log_spread.clamp(-5, 2), torch.randn_like(mean) * (not greedy)
+        log_spread = log_spread.clamp(-5, 2)
+        noise = torch.randn_like(mean) * (not greedy)
         squashed = (mean + log_spread.exp() * noise).tanh()
         log_probability = -noise.square() / 2 - log_spread - (1 - squashed.square() + 1e-6).log()
-        return TORQUE * squashed, log_probability[..., 0]
+        return self.middle + self.reach * squashed, log_probability.sum(-1)
 
 
 class Critics(nn.Module):
-    def __init__(self, hidden: int) -> None:
+    def __init__(self, inputs: int, hidden: int) -> None:
         super().__init__()
-        self.twins = nn.ModuleList(mlp(SEEN + 1, hidden, 1) for _ in range(2))
+        self.twins = nn.ModuleList(common.mlp(inputs, hidden, 1) for _ in range(2))
 
     def forward(self, obs: torch.Tensor, action: torch.Tensor) -> torch.Tensor:
         inputs = torch.cat([obs, action], -1)
         return torch.stack([critic(inputs)[:, 0] for critic in self.twins])
 
 
-@torch.no_grad()
-def act(actor: Actor, observation: np.ndarray, greedy: bool) -> np.ndarray:
-    return actor(torch.as_tensor(observation), greedy)[0].numpy()
+class Agents(common.BaseAgents):
+    def __init__(self, args: Args, copies: common.Copies) -> None:
+        self.args = args
+        store = copies.store
+        (self.agent,) = store.agents
+        seen = spaces.flatdim(store.observation_spaces[self.agent])
+        self.actions = store.action_spaces[self.agent]
+        self.sampler = mr.AgentSampler(store, delay=args.delay, gamma=args.gamma, seed=args.seed, device="cpu")
+        self.actor = Actor(args, seen, self.actions)
+        self.critics = Critics(seen + spaces.flatdim(self.actions), args.hidden)
+        self.target = copy.deepcopy(self.critics)
+        self.for_actor = torch.optim.Adam(self.actor.parameters(), args.learning_rate, fused=True)
+        self.for_critics = torch.optim.Adam(self.critics.parameters(), args.learning_rate, fused=True)
+        self.weights = self.actor
+        self.samplers = [self.sampler]
+        self.parts = [self.actor, self.critics, self.target, self.for_actor, self.for_critics, self.sampler]
 
+    def player(self, copies: common.Copies) -> common.Player:
+        sampler = copies.view(self.sampler)
 
-def evaluate(env: gymnasium.Env, policy, seeds: range) -> np.ndarray:
-    returns = np.zeros(len(seeds))
-    for episode, seed in enumerate(seeds):
-        (observation, _), over = env.reset(seed=seed), False
-        while not over:
-            observation, reward, _, over, _ = env.step(policy(observation))
-            returns[episode] += reward
-    return returns
+        @torch.no_grad()
+        def act(explore: float) -> common.Actions:
+            return {self.agent: self.actor(sampler.latest(lane=None).augmented_obs, greedy=not explore)[0]}
+
+        return act
+
+    def update(self) -> torch.Tensor:
+        temperature = self.args.temperature
+        batch = self.sampler.sample(self.args.batch_size)
+        obs = batch.vector("obs")
+        with torch.no_grad():
+            next_action, log_probability = self.actor(batch.next_augmented_obs)
+            future = self.target(batch.vector("next_obs"), next_action).amin(0) - temperature * log_probability
+        errors = self.critics(obs, batch.vector("action")) - (batch.reward + batch.discount * future)
+        loss = common.descend(self.for_critics, errors.square().mean())
+        action, log_probability = self.actor(batch.augmented_obs)
+        common.descend(self.for_actor, (temperature * log_probability - self.critics(obs, action).amin(0)).mean())
+        common.follow(self.target, self.critics, self.args.tau)
+        return loss
 
 
 def main(args: Args) -> None:
-    torch.set_num_threads(1)
-    torch.set_flush_denormal(True)  # Idle units leave tiny numbers in Adam, which the processor is slow with.
-    torch.manual_seed(args.seed)
-    recorder = mr.record(gymnasium.make("Pendulum-v1"), capacity=2 * args.steps)
-    env = mr.delay_observations(recorder, args.delay)
-    sampler = mr.AgentSampler(recorder.store, delay=args.delay, gamma=args.gamma, seed=args.seed, device="cpu")
-    actor, critics = Actor(args), Critics(args.hidden)
-    target = copy.deepcopy(critics)
-    for_actor, for_critics = (
-        torch.optim.Adam(n.parameters(), args.learning_rate, fused=True) for n in (actor, critics)
-    )
+    run = common.Run(args)
+    copies = run.copies(1, capacity=2 * args.steps + args.delay + 2)
+    agents = run.keep(Agents(args, copies))
 
-    curve, total = [], 0.0
-    observation, _ = env.reset(seed=args.seed)
-    env.action_space.seed(args.seed)
-    for step in (bar := tqdm(range(args.steps), unit="step", mininterval=1)):
-        action = env.action_space.sample() if step < args.warmup else act(actor, observation, greedy=False)
-        observation, reward, _, over, _ = env.step(action)
-        total += reward
-        if over:
-            curve.append([step, total])
-            bar.set_postfix_str(f"return {np.mean([r for _, r in curve[-5:]]):.0f}", refresh=False)
-            (observation, _), total = env.reset(), 0.0
-        if step < args.warmup:
-            continue
-
-        batch = sampler.sample(args.batch_size)
-        with torch.no_grad():
-            next_action, surprise = actor(batch.next_augmented_obs)
-            future = target(batch.next_obs, next_action).amin(0) - args.temperature * surprise
-        for_critics.zero_grad()
-        (critics(batch.obs, batch.action) - (batch.reward + batch.discount * future)).square().mean().backward()
-        for_critics.step()
-        action, surprise = actor(batch.augmented_obs)
-        for_actor.zero_grad()
-        (args.temperature * surprise - critics(batch.obs, action).amin(0)).mean().backward(
-            inputs=list(actor.parameters())
-        )
-        for_actor.step()
-        with torch.no_grad():
-            for slow, fast in zip(target.parameters(), critics.parameters(), strict=True):
-                slow.lerp_(fast, args.tau)
-
-    trial = mr.delay_observations(gymnasium.make("Pendulum-v1"), args.delay)
-    policies = {"greedy": lambda seen: act(actor, seen, greedy=True), "random": lambda _: env.action_space.sample()}
-    seeds = evaluation_seeds(args.seed, args.eval_episodes)
-    results = {name: evaluate(trial, policy, seeds) for name, policy in policies.items()}
-    report(args.out or Path("runs") / f"sac-{'augmented' if args.augmented else 'late'}-{args.seed}", curve, results)
+    player = agents.player(copies)
+    seed = args.seed + copies.store.total_steps
+    copies.reset([seed])
+    agents.actions.seed(seed)
+    for _ in run.train(args.steps):
+        if copies.store.total_steps < args.warmup:
+            copies.step({agents.agent: [agents.actions.sample()]})
+        else:
+            copies.step(player(1))
+            run.log_losses([agents.update()])
+    run.finish()
 
 
 if __name__ == "__main__":
-    main(tyro.cli(Args))
+    main(common.read_args(Args))

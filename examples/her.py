@@ -1,33 +1,41 @@
-"""DQN with hindsight relabelling on bit flipping, where random play almost never sees a reward.
+"""DQN with hindsight relabelling. On bit flipping, random play almost never sees a reward.
 
-python examples/her.py [--no-hindsight]
+marl-replay train her [--no-hindsight]
+
+An environment of your own needs `compute_reward(achieved_goal, desired_goal, info)`, which takes batches. If reaching
+the goal ends an agent's life, it needs `compute_terminated` of the same form too.
 """
 
 import copy
-import sys
 from dataclasses import dataclass
-from pathlib import Path
+from typing import Any
 
-import numpy as np
 import torch
-import tyro
-from reporting import evaluation_seeds, report
+from gymnasium import spaces
 from torch import nn
-from tqdm import tqdm
 
 import marl_replay as mr
+from marl_replay.examples import common
+from marl_replay.examples.common import needs
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
-from envs import BitFlipping
+BIT_FLIPPING = "marl_replay.envs:BitFlipping"
 
 
-@dataclass
-class Args:
+@dataclass(kw_only=True)
+class Args(common.RunArgs):
+    name = "her"
+    requires = (needs.goals, needs.discrete_actions, needs.alike_agents)
+    fixed = ("agents", "bits", "hidden")
+    measure = "success"
+
+    env: str = BIT_FLIPPING
+    idle_action: int | None = None
     hindsight: bool = True
     agents: int = 2
+    """In bit flipping."""
     bits: int = 15
+    """In bit flipping."""
     steps: int = 20_000
-    seed: int = 0
     gamma: float = 0.9
     batch_size: int = 256
     steps_per_update: int = 4
@@ -35,70 +43,92 @@ class Args:
     learning_rate: float = 2e-3
     tau: float = 0.05
     epsilon: float = 0.2
-    eval_episodes: int = 200
-    out: Path | None = None
+
+    def env_defaults(self) -> dict[str, Any]:
+        return {"agents": self.agents, "bits": self.bits} if self.env == BIT_FLIPPING else {}
+
+    def score(self, outcome: common.Outcome) -> float:
+        """The share of the agents that reached their goals."""
+        return len(outcome.successes) / len(outcome.returns)
+
+    @property
+    def label(self) -> str:
+        return self.labelled("her" if self.hindsight else "no-her", usual=BIT_FLIPPING)
 
 
-def inputs(obs: dict) -> torch.Tensor:
-    return torch.cat([obs["achieved_goal"], obs["desired_goal"]], -1) * 2.0 - 1
+def inputs(batch: mr.Batch, field: str) -> torch.Tensor:
+    return batch.vector(field) * 2 - 1
 
 
-@torch.no_grad()
-def play(env, sampler: mr.AgentSampler, q: nn.Module, epsilon: float, seed: int | None = None) -> float:
-    """One episode. Returns the share of the agents that reached their goals."""
-    env.reset(seed=seed)
-    successes = 0
-    while env.agents:
-        values = q(inputs(sampler.latest().obs))
-        values = torch.where(torch.rand_like(values[:, :1]) < epsilon, torch.rand_like(values), values)
-        actions = dict(zip(sampler.agents, values.argmax(-1).tolist(), strict=True))
-        successes += sum(env.step({agent: actions[agent] for agent in env.agents})[2].values())
-    return successes / len(sampler.agents)
+class Agents(common.BaseAgents):
+    """They share one network."""
+
+    def __init__(self, args: Args, copies: common.Copies) -> None:
+        self.args = args
+        store = copies.store
+        env = copies.env.unwrapped
+        hindsight = mr.Hindsight(env.compute_reward, terminated_fn=getattr(env, "compute_terminated", None))
+        self.sampler = mr.AgentSampler(
+            store,
+            store.agents,
+            gamma=args.gamma,
+            hindsight=hindsight if args.hindsight else None,
+            seed=args.seed,
+            device="cpu",
+        )
+        seen = spaces.flatdim(store.observation_spaces[store.agents[0]])
+        self.choices = store.action_spaces[store.agents[0]]
+        self.q = nn.Sequential(
+            nn.Linear(seen, args.hidden), nn.ReLU(), nn.Linear(args.hidden, common.count(self.choices))
+        )
+        self.target = copy.deepcopy(self.q)
+        self.optimizer = torch.optim.Adam(self.q.parameters(), args.learning_rate, fused=True)
+        self.has_seen_gain = False
+        self.weights = self.q
+        self.samplers = [self.sampler]
+        self.parts = [self.q, self.target, self.optimizer, self.sampler]
+
+    def player(self, copies: common.Copies) -> common.Player:
+        sampler = copies.view(self.sampler)
+
+        @torch.no_grad()
+        def act(epsilon: float) -> common.Actions:
+            now = sampler.latest(lane=None)
+            actions = common.epsilon_greedy(self.q(inputs(now, "obs")), now.action_mask, epsilon)
+            return dict(zip(now.agents, actions, strict=True))
+
+        return act
+
+    def update(self) -> torch.Tensor:
+        batch = self.sampler.sample(self.args.batch_size)
+        self.has_seen_gain |= bool(batch.reward.max() > 0)
+        with torch.no_grad():
+            future = common.legal(self.target(inputs(batch, "next_obs")), batch.next_action_mask).amax(-1)
+            if not self.has_seen_gain:  # Then no true value is above 0.
+                future = future.clamp(max=0)
+        taken = common.chosen(self.q(inputs(batch, "obs")), batch.action, self.choices)
+        loss = common.descend(self.optimizer, (taken - (batch.reward + batch.discount * future)).square().mean())
+        common.follow(self.target, self.q, self.args.tau)
+        return loss
 
 
 def main(args: Args) -> None:
-    torch.set_num_threads(1)
-    torch.set_flush_denormal(True)  # Idle units leave tiny numbers in Adam, which the processor is slow with.
-    torch.manual_seed(args.seed)
-    env = mr.record(BitFlipping(args.agents, args.bits), capacity=2 * args.steps)
-    hindsight = mr.Hindsight(BitFlipping.compute_reward, terminated_fn=BitFlipping.compute_terminated)
-    sampler = mr.AgentSampler(
-        env.store,
-        env.store.agents,
-        gamma=args.gamma,
-        hindsight=hindsight if args.hindsight else None,
-        seed=args.seed,
-        device="cpu",
-    )
-    q = nn.Sequential(nn.Linear(2 * args.bits, args.hidden), nn.ReLU(), nn.Linear(args.hidden, args.bits))
-    target = copy.deepcopy(q)
-    optimizer = torch.optim.Adam(q.parameters(), args.learning_rate, fused=True)
+    run = common.Run(args)
+    copies = run.copies(1, capacity=2 * args.steps + 2)
+    agents = run.keep(Agents(args, copies))
+    store = copies.store
 
-    curve = []
-    with tqdm(total=args.steps, unit="step", mininterval=1) as bar:
-        while (step := env.store.total_steps) < args.steps:
-            curve.append([step, play(env, sampler, q, args.epsilon, None if curve else args.seed)])
-            for _ in range(step // args.steps_per_update, env.store.total_steps // args.steps_per_update):
-                batch = sampler.sample(args.batch_size)
-                with torch.no_grad():
-                    wanted = batch.reward + batch.discount * target(inputs(batch.next_obs)).amax(-1).clamp(max=0)
-                optimizer.zero_grad()
-                (q(inputs(batch.obs)).gather(-1, batch.action[:, None])[:, 0] - wanted).square().mean().backward()
-                optimizer.step()
-                with torch.no_grad():
-                    for slow, fast in zip(target.parameters(), q.parameters(), strict=True):
-                        slow.lerp_(fast, args.tau)
-            bar.set_postfix_str(f"success {np.mean([r for _, r in curve[-100:]]):.0%}", refresh=False)
-            bar.update(env.store.total_steps - step)
-
-    trial = mr.record(BitFlipping(args.agents, args.bits), capacity=2)
-    watcher, seeds = sampler.on(trial.store), evaluation_seeds(args.seed, args.eval_episodes)
-    policies = {"greedy": 0, "random": 1}
-    results = {
-        name: np.array([play(trial, watcher, q, epsilon, s) for s in seeds]) for name, epsilon in policies.items()
-    }
-    report(args.out or Path("runs") / f"{'her' if args.hindsight else 'no-her'}-{args.seed}", curve, results, "success")
+    player = agents.player(copies)
+    seed: int | None = args.seed + store.total_steps
+    for _ in run.train(args.steps):
+        step = store.total_steps
+        (outcome,) = copies.play(player, args.epsilon, seed)
+        seed = None
+        run.curve.append([step, args.score(outcome)])
+        due = store.total_steps // args.steps_per_update - step // args.steps_per_update
+        run.log_losses([agents.update() for _ in range(due)])
+    run.finish()
 
 
 if __name__ == "__main__":
-    main(tyro.cli(Args))
+    main(common.read_args(Args))

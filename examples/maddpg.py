@@ -1,30 +1,29 @@
 """MADDPG: each agent acts on its own observation, and its critic sees everyone's observations and actions.
 
-python examples/maddpg.py
+marl-replay train maddpg
 """
 
 import copy
 from dataclasses import dataclass
-from pathlib import Path
+from typing import Any
 
-import mpe2  # noqa: F401  Registers the mpe/... ids.
-import numpy as np
-import pettingzoo
 import torch
-import tyro
-from reporting import evaluation_seeds, report
+from gymnasium import spaces
 from torch import nn
-from tqdm import tqdm
 
 import marl_replay as mr
+from marl_replay.examples import common
+from marl_replay.examples.common import needs
 
 
-@dataclass
-class Args:
+@dataclass(kw_only=True)
+class Args(common.RunArgs):
+    name = "maddpg"
+    requires = (needs.bounded_actions, needs.acting_together)
+    fixed = ("hidden",)
+
     env: str = "mpe/simple_speaker_listener-v4"
-    """An mpe2 id. Its continuous actions lie between 0 and 1."""
     steps: int = 30_000
-    seed: int = 0
     gamma: float = 0.9
     batch_size: int = 256
     steps_per_update: int = 8
@@ -34,104 +33,109 @@ class Args:
     noise: float = 1.0
     """The deviation of the exploration noise, before the sigmoid."""
     warmup: int = 1_000
-    eval_episodes: int = 200
-    out: Path | None = None
+    """The steps before the first update."""
+
+    def env_defaults(self) -> dict[str, Any]:
+        return {"continuous_actions": True} if self.env.startswith("mpe/") else {}
 
 
-def mlp(inputs: int, hidden: int, outputs: int) -> nn.Module:
-    layers = [nn.Linear(inputs, hidden), nn.ReLU(), nn.Linear(hidden, hidden), nn.ReLU()]
-    return nn.Sequential(*layers, nn.Linear(hidden, outputs))
+class Actor(nn.Module):
+    def __init__(self, seen: spaces.Space, actions: spaces.Space, hidden: int) -> None:
+        super().__init__()
+        self.low, self.high = common.bounds(actions)
+        self.logits = common.mlp(spaces.flatdim(seen), hidden, len(self.low))
+
+    def action(self, logits: torch.Tensor) -> torch.Tensor:
+        return self.low + (self.high - self.low) * logits.sigmoid()
+
+    def forward(self, obs: torch.Tensor, noise: float = 0) -> torch.Tensor:
+        logits = self.logits(obs)
+        return self.action(logits + noise * torch.randn_like(logits) if noise else logits)
 
 
 class Networks(nn.Module):
+    """An actor and a critic for each agent, in the store's order."""
+
     def __init__(self, store: mr.Store, hidden: int) -> None:
         super().__init__()
-        sizes = {a: (store.observation_spaces[a].shape[0], store.action_spaces[a].shape[0]) for a in store.agents}
-        self.actors = nn.ModuleDict({agent: mlp(seen, hidden, done) for agent, (seen, done) in sizes.items()})
-        self.critics = nn.ModuleDict({agent: mlp(sum(map(sum, sizes.values())), hidden, 1) for agent in sizes})
+        own_spaces = [(store.observation_spaces[agent], store.action_spaces[agent]) for agent in store.agents]
+        joint = sum(spaces.flatdim(seen) + spaces.flatdim(actions) for seen, actions in own_spaces)
+        self.actors: Any = nn.ModuleList(Actor(seen, actions, hidden) for seen, actions in own_spaces)
+        self.critics = nn.ModuleList(common.mlp(joint, hidden, 1) for _ in own_spaces)
 
-    def value(self, agent: str, *inputs: torch.Tensor) -> torch.Tensor:
-        return self.critics[agent](torch.cat(inputs, -1))[:, 0]
+    def values(self, *inputs: torch.Tensor) -> torch.Tensor:
+        """`[A, B]`."""
+        joint = torch.cat(inputs, -1)
+        return torch.stack([critic(joint)[:, 0] for critic in self.critics])
 
 
 def critic_loss(batch: mr.Batch, nets: Networks, target: Networks) -> torch.Tensor:
-    seen, done, seen_next = batch.flat("obs"), batch.flat("action"), batch.flat("next_obs")
     with torch.no_grad():
-        next_actions = [target.actors[agent](batch[agent].next_obs).sigmoid() for agent in batch.agents]
-        futures = torch.stack([target.value(agent, seen_next, *next_actions) for agent in batch.agents])
-    values = torch.stack([nets.value(agent, seen, done) for agent in batch.agents])
-    return (values - (batch.reward + batch.discount * futures))[batch.alive].square().mean()
+        next_actions = [  # An agent that is gone has zeros, as in the steps that follow.
+            actor(batch[agent].vector("next_obs")) * batch[agent].next_alive[:, None]
+            for agent, actor in zip(batch.agents, target.actors, strict=True)
+        ]
+        wanted = batch.reward + batch.discount * target.values(batch.flat("next_obs"), *next_actions)
+    return (nets.values(batch.flat("obs"), batch.flat("action")) - wanted)[batch.alive].square().mean()
 
 
 def actor_loss(batch: mr.Batch, nets: Networks) -> torch.Tensor:
-    seen, losses = batch.flat("obs"), []
-    for agent in batch.agents:
-        logits = nets.actors[agent](batch[agent].obs)
-        actions = [logits.sigmoid() if other == agent else batch[other].action for other in batch.agents]
+    seen = batch.flat("obs")
+    taken = {agent: batch[agent].vector("action") for agent in batch.agents}
+    losses = []
+    for agent, actor, critic in zip(batch.agents, nets.actors, nets.critics, strict=True):
+        logits = actor.logits(batch[agent].vector("obs"))
+        actions = {**taken, agent: actor.action(logits)}
         # The penalty keeps the sigmoid from saturating, where its gradient would vanish.
-        losses.append(1e-3 * logits.square().mean(-1) - nets.value(agent, seen, *actions))
+        losses.append(1e-3 * logits.square().mean(-1) - critic(torch.cat([seen, *actions.values()], -1))[:, 0])
     return torch.stack(losses)[batch.alive].mean()
 
 
-@torch.no_grad()
-def act(nets: Networks, observations: dict, noise: float) -> dict:
-    logits = {agent: nets.actors[agent](torch.as_tensor(seen)) for agent, seen in observations.items()}
-    return {agent: (z + noise * torch.randn_like(z)).sigmoid().numpy() for agent, z in logits.items()}
+class Agents(common.BaseAgents):
+    def __init__(self, args: Args, copies: common.Copies) -> None:
+        self.args = args
+        self.sampler = mr.JointSampler(copies.store, gamma=args.gamma, seed=args.seed, device="cpu")
+        self.nets = Networks(copies.store, args.hidden)
+        self.target = copy.deepcopy(self.nets)
+        self.for_critics = torch.optim.Adam(self.nets.critics.parameters(), args.learning_rate, fused=True)
+        self.for_actors = torch.optim.Adam(self.nets.actors.parameters(), args.learning_rate, fused=True)
+        self.weights = self.nets.actors
+        self.samplers = [self.sampler]
+        self.parts = [self.nets, self.target, self.for_critics, self.for_actors, self.sampler]
 
+    def player(self, copies: common.Copies) -> common.Player:
+        sampler = copies.view(self.sampler)
 
-def evaluate(env: pettingzoo.ParallelEnv, policy, seeds: range) -> np.ndarray:
-    returns = np.zeros(len(seeds))
-    for episode, seed in enumerate(seeds):
-        observations, _ = env.reset(seed=seed)
-        while env.agents:
-            observations, rewards, *_ = env.step(policy(observations))
-            returns[episode] += np.mean(list(rewards.values()))
-    return returns
+        @torch.no_grad()
+        def act(noise: float) -> common.Actions:
+            now = sampler.latest(lane=None)
+            actors = zip(now.agents, self.nets.actors, strict=True)
+            return {agent: actor(now[agent].vector("obs"), noise) for agent, actor in actors}
+
+        return act
+
+    def update(self) -> torch.Tensor:
+        batch = self.sampler.sample(self.args.batch_size)
+        loss = common.descend(self.for_critics, critic_loss(batch, self.nets, self.target))
+        common.descend(self.for_actors, actor_loss(batch, self.nets))
+        common.follow(self.target, self.nets, self.args.tau)
+        return loss
 
 
 def main(args: Args) -> None:
-    torch.set_num_threads(1)
-    torch.set_flush_denormal(True)  # Idle units leave tiny numbers in Adam, which the processor is slow with.
-    torch.manual_seed(args.seed)
-    env = mr.record(pettingzoo.make("parallel", args.env, continuous_actions=True), capacity=2 * args.steps)
-    sampler = mr.JointSampler(env.store, gamma=args.gamma, seed=args.seed, device="cpu")
-    nets = Networks(env.store, args.hidden)
-    target = copy.deepcopy(nets)
-    critics, actors = (
-        torch.optim.Adam(n.parameters(), args.learning_rate, fused=True) for n in (nets.critics, nets.actors)
-    )
+    run = common.Run(args)
+    copies = run.copies(1, capacity=2 * args.steps + 2)
+    agents = run.keep(Agents(args, copies))
 
-    curve, total = [], 0.0
-    observations, _ = env.reset(seed=args.seed)
-    for step in (bar := tqdm(range(args.steps), unit="step", mininterval=1)):
-        observations, rewards, *_ = env.step(act(nets, observations, args.noise))
-        total += np.mean(list(rewards.values()))
-        if not env.agents:
-            curve.append([step, total])
-            bar.set_postfix_str(f"return {np.mean([r for _, r in curve[-100:]]):.2f}", refresh=False)
-            (observations, _), total = env.reset(), 0.0
+    player = agents.player(copies)
+    copies.reset([args.seed + copies.store.total_steps])
+    for _ in run.train(args.steps):
+        step = copies.store.total_steps
+        copies.step(player(args.noise))
         if step >= args.warmup and step % args.steps_per_update == 0:
-            batch = sampler.sample(args.batch_size)
-            critics.zero_grad()
-            critic_loss(batch, nets, target).backward()
-            critics.step()
-            actors.zero_grad()
-            actor_loss(batch, nets).backward(inputs=list(nets.actors.parameters()))
-            actors.step()
-            with torch.no_grad():
-                for slow, fast in zip(target.parameters(), nets.parameters(), strict=True):
-                    slow.lerp_(fast, args.tau)
-
-    trial, shapes = env.env, {agent: space.shape for agent, space in env.store.action_spaces.items()}
-    policies = {
-        "greedy": lambda seen: act(nets, seen, noise=0),
-        "random": lambda seen: {agent: torch.rand(shapes[agent]).numpy() for agent in seen},
-        "idle": lambda seen: {agent: np.zeros(shapes[agent], np.float32) for agent in seen},
-    }
-    seeds = evaluation_seeds(args.seed, args.eval_episodes)
-    results = {name: evaluate(trial, policy, seeds) for name, policy in policies.items()}
-    report(args.out or Path("runs") / f"maddpg-{args.env.replace('/', '-')}-{args.seed}", curve, results)
+            run.log_losses([agents.update()])
+    run.finish()
 
 
 if __name__ == "__main__":
-    main(tyro.cli(Args))
+    main(common.read_args(Args))

@@ -1,35 +1,32 @@
 """MAPPO: proximal policy optimisation, with a critic that also sees the global state.
 
-python examples/mappo.py                      # simple_spread
-python examples/mappo.py --independent        # each critic sees only its agent's observation
-python examples/mappo.py --recurrent --independent --env envs:Recall --steps 100000 --copies 32 --batch-size 600
-python examples/mappo.py --env vmas/navigation --device cuda   # simulator, store and networks on the GPU
+marl-replay train mappo                      # simple_spread
+marl-replay train mappo --independent        # each critic sees only its agent's observation
+marl-replay train mappo --recurrent --independent --env marl_replay.envs:Recall --steps 100000 --copies 32
+marl-replay train mappo --env vmas/navigation --device cuda   # simulator, store and networks on the GPU
 
 Agents with equal spaces share their networks, but for a part of the first layer.
 """
 
 from dataclasses import dataclass
-from pathlib import Path
+from typing import Any
 
 import numpy as np
-import playing
-import simulating
 import torch
-import tyro
 from gymnasium import spaces
-from playing import legal, run_name, use_one_core
-from reporting import evaluation_seeds, report
 from torch import nn
 
 import marl_replay as mr
+from marl_replay.examples import common
+from marl_replay.examples.common import needs
 
 
-@dataclass
-class Args:
-    env: str = "mpe/simple_spread-v4"
-    """A `pettingzoo.make` id, a Level-Based Foraging id, `vmas/SCENARIO`, or `module:callable`."""
-    env_kwargs: str = "{}"
-    """Arguments of the environment, as JSON."""
+@dataclass(kw_only=True)
+class Args(common.RunArgs):
+    name = "mappo"
+    requires = (needs.discrete_actions, needs.acting_together)
+    fixed = ("independent", "recurrent", "copies", "rollout", "hidden")
+
     device: str | None = None
     """A torch device for the networks, the store and VMAS."""
     independent: bool = False
@@ -43,7 +40,6 @@ class Args:
     """The steps of each copy between two rounds of updates."""
     chunk: int = 16
     """The steps through which a recurrent policy is trained at once."""
-    seed: int = 0
     gamma: float = 0.94
     lam: float = 0.75
     epochs: int = 5
@@ -54,10 +50,10 @@ class Args:
     hidden: int = 128
     learning_rate: float = 2e-3
     """It falls linearly to zero."""
-    eval_episodes: int = 200
-    idle_action: int | None = 0
-    """The action of the do-nothing baseline."""
-    out: Path | None = None
+
+    @property
+    def label(self) -> str:
+        return self.labelled("ippo" if self.independent else "mappo")
 
 
 class Body(nn.Module):
@@ -74,7 +70,7 @@ class Body(nn.Module):
             nn.LayerNorm(hidden), nn.ReLU(), nn.Linear(hidden, hidden), nn.LayerNorm(hidden), nn.ReLU()
         )
 
-    def forward(self, inputs, agent_index):
+    def forward(self, inputs: torch.Tensor, agent_index: torch.Tensor) -> torch.Tensor:
         """`inputs` are `[B, size]` or `[B, time, size]`, and `agent_index` is `[B]`."""
         for_each_agent = self.own(inputs).unflatten(-1, (-1, self.hidden))
         own = for_each_agent[torch.arange(len(inputs)), ..., agent_index, :]
@@ -89,7 +85,9 @@ class Actor(nn.Module):
         self.head = nn.Linear(args.hidden, actions)
         nn.init.normal_(self.head.weight, std=0.001)
 
-    def forward(self, obs, agent_index, memory=None, first=None):
+    def forward(
+        self, obs: torch.Tensor, agent_index: torch.Tensor, memory: Any, first: Any
+    ) -> tuple[torch.Tensor, Any]:
         """The logits, and the memory after the last position. With a memory, `obs` and `first` have a time axis."""
         features = self.body(obs, agent_index)
         if self.cell is not None:
@@ -111,7 +109,7 @@ class Critic(nn.Module):
         self.mean = 0.0
         self.spread = 1.0
 
-    def forward(self, batch: mr.Batch, prefix: str = ""):
+    def forward(self, batch: mr.Batch, prefix: str = "") -> torch.Tensor:
         inputs = batch.vector(prefix + "obs")
         if batch.state is not None:  # Scaled down, so that its many numbers do not drown the agent's own.
             inputs = torch.cat([inputs, 0.4 * batch.vector(prefix + "state")], -1)
@@ -121,21 +119,28 @@ class Critic(nn.Module):
         self.mean += 0.05 * (targets.mean().item() - self.mean)
         self.spread += 0.05 * (targets.std(correction=0).item() + 1e-3 - self.spread)
 
+    def get_extra_state(self) -> tuple[float, float]:
+        return self.mean, self.spread
+
+    def set_extra_state(self, state: tuple[float, float]) -> None:
+        self.mean, self.spread = state
+
 
 class Learner:
     """The networks of the agents that have equal spaces. Its rollouts have a lane for each of them in each copy."""
 
-    def __init__(self, args: Args, store: mr.Store, agents: list) -> None:
+    def __init__(self, args: Args, store: mr.Store, agents: list[Any]) -> None:
         self.args = args
+        self.choices = store.action_spaces[agents[0]]
         self.sampler = mr.AgentSampler(store, agents, gamma=args.gamma, seed=args.seed, device=args.device or "cpu")
         self.team = None
-        """Without a global state, the critic sees all observations."""
+        """VMAS has no global state. There the critic sees all observations."""
         seen = spaces.flatdim(store.observation_spaces[agents[0]])
         state = 0 if store.state_space is None else spaces.flatdim(store.state_space)
-        if not (state or args.independent):
+        if args.is_vmas and not args.independent:
             self.team = mr.JointSampler(store, device=args.device or "cpu")
             state = sum(map(spaces.flatdim, store.observation_spaces.values()))
-        self.actor = Actor(args, len(agents), seen, int(store.action_spaces[agents[0]].n))
+        self.actor = Actor(args, len(agents), seen, common.count(self.choices))
         self.critic = Critic(len(agents), seen + state, args.hidden)
         self.optimizer = torch.optim.Adam(
             [*self.actor.parameters(), *self.critic.parameters()], args.learning_rate, eps=1e-5, fused=True
@@ -145,8 +150,8 @@ class Learner:
         """The log-probabilities of the actions taken, and the entropies."""
         memory = batch.extras["memory"][:, 0] if self.args.recurrent else None
         logits, _ = self.actor(batch.vector("obs"), batch.agent_index, memory, batch.first)
-        log_probs = legal(logits, batch.action_mask).log_softmax(-1)
-        return log_probs.gather(-1, batch.action[..., None].long())[..., 0], -(log_probs.exp() * log_probs).sum(-1)
+        log_probs = common.legal(logits, batch.action_mask).log_softmax(-1)
+        return common.chosen(log_probs, batch.action, self.choices), -(log_probs.exp() * log_probs).sum(-1)
 
     def loss(self, part: mr.Batch) -> torch.Tensor:
         args = self.args
@@ -158,12 +163,13 @@ class Learner:
         losses = 0.5 * error.square() - gain - args.entropy * entropy
         return losses[part.valid].mean() if args.recurrent else losses.mean()
 
-    def update(self, progress: float) -> None:
+    def update(self, progress: float) -> list[torch.Tensor]:
+        """It gives the loss of each minibatch."""
         args = self.args
         try:
             batch = self.sampler.rollout()
         except mr.NotEnoughData:  # These agents were dead all the while.
-            return
+            return []
         if self.team is not None:  # In VMAS all agents live equally long, so their lanes are laid out like the team's.
             team = self.team.rollout()
             batch.state = team.flat("obs").repeat(len(batch.agents), 1, 1)
@@ -179,77 +185,79 @@ class Learner:
 
         self.optimizer.param_groups[0]["lr"] = args.learning_rate * (1 - progress)
         chunk = args.chunk if args.recurrent else None
-        for part in batch.minibatches(
-            max(args.batch_size // (chunk or 1), 1), epochs=args.epochs, chunk=chunk, **extras
-        ):
+        size = max(args.batch_size // (chunk or 1), 1)
+        losses = []
+        for part in batch.minibatches(size, epochs=args.epochs, chunk=chunk, **extras):
+            loss = self.loss(part)
             self.optimizer.zero_grad()
-            self.loss(part).backward()
+            loss.backward()
             nn.utils.clip_grad_norm_(self.actor.parameters(), 0.5, foreach=True)
             self.optimizer.step()
+            losses.append(loss.detach())
+        return losses
 
 
-class Player:
-    """Acts for all agents in all lanes of one store."""
+class Agents(common.BaseAgents):
+    def __init__(self, args: Args, copies: common.Copies) -> None:
+        self.args = args
+        self.learners = [Learner(args, copies.store, team) for team in common.alike(copies.store)]
+        self.weights = nn.ModuleList(learner.actor for learner in self.learners)
+        self.samplers = [learner.sampler for learner in self.learners]
+        self.parts = [part for own in self.learners for part in (own.actor, own.critic, own.optimizer, own.sampler)]
+        self.parts += [learner.team for learner in self.learners if learner.team is not None]
 
-    def __init__(self, args: Args, learners: list[Learner], store: mr.Store, greedy: bool) -> None:
-        self.greedy = greedy
-        self.samplers = {learner.actor: learner.sampler.on(store) for learner in learners}
-        self.memories = {
-            actor: torch.zeros(len(sampler.agents) * store.lanes, args.hidden)
-            for actor, sampler in self.samplers.items()
-        }
+    def replay_ratio(self) -> float:
+        """A sampler gives each step once, and its learner goes over it in every epoch."""
+        return super().replay_ratio() * self.args.epochs
 
-    @torch.no_grad()
-    def __call__(self) -> tuple[dict, dict]:
-        """Each agent's actions by lane, and the memory that it had before them."""
-        actions = {}
-        extras = {}
-        for actor, sampler in self.samplers.items():
-            now = sampler.latest(lane=None)
-            shape = now.t.shape  # [agents, lanes]
-            agent_index = torch.arange(shape[0]).repeat_interleave(shape[1])
-            memory = self.memories[actor]
-            obs = now.vector("obs").flatten(0, 1)[:, None]
-            logits, self.memories[actor] = actor(obs, agent_index, memory, now.t.reshape(-1, 1) == 0)
-            logits = legal(logits.view(*shape, -1), now.action_mask)
-            chosen = logits.argmax(-1) if self.greedy else torch.distributions.Categorical(logits=logits).sample()
-            actions.update(zip(sampler.agents, chosen, strict=True))
-            if actor.cell is not None:
+    def player(self, copies: common.Copies) -> common.Player:
+        samplers = {learner.actor: copies.view(learner.sampler) for learner in self.learners}
+        lanes = copies.store.lanes
+        memories = {actor: torch.zeros(len(own.agents) * lanes, self.args.hidden) for actor, own in samplers.items()}
+
+        @torch.no_grad()
+        def act(explore: float) -> common.Actions:
+            """It also stores the memory that each agent had before its action."""
+            actions: dict[Any, Any] = {}
+            extras = {}
+            for actor, sampler in samplers.items():
+                now = sampler.latest(lane=None)
+                shape = now.t.shape  # [agents, lanes]
+                agent_index = torch.arange(shape[0]).repeat_interleave(shape[1])
+                memory = memories[actor]
+                obs = now.vector("obs").flatten(0, 1)[:, None]
+                logits, memories[actor] = actor(obs, agent_index, memory, now.t.reshape(-1, 1) == 0)
+                logits = common.legal(logits.view(*shape, -1), now.action_mask)
+                chosen = torch.distributions.Categorical(logits=logits).sample() if explore else logits.argmax(-1)
+                actions.update(zip(sampler.agents, chosen, strict=True))
                 for agent, own in zip(sampler.agents, memory.view(*shape, -1), strict=True):
                     extras[agent] = {"memory": own}
-        return actions, extras
+            copies.set_extras(extras)
+            return actions
+
+        return act
 
 
 def main(args: Args) -> None:
-    use_one_core(args.seed)
+    run = common.Run(args)
     if args.device:
         torch.set_default_device(args.device)
-    world = simulating if args.env.startswith(simulating.PREFIX) else playing
     extras = {"memory": spaces.Box(-1, 1, (args.hidden,), np.float32)} if args.recurrent else None
     # Each step may end an episode, whose final observation takes a row.
-    capacity = args.copies * (2 * args.rollout + 1)
-    copies = world.Copies(args.env, args.env_kwargs, args.copies, capacity, not args.independent, extras, args.device)
-    store = copies.store
-    if store.state_space is None and not args.independent and world is playing:
-        raise SystemExit(f"{args.env} has no global state for the critics. Add --independent.")
-    alike: dict = {}
-    for agent in store.agents:
-        alike.setdefault(repr((store.observation_spaces[agent], store.action_spaces[agent])), []).append(agent)
-    learners = [Learner(args, store, agents) for agents in alike.values()]
+    capacity = args.copies * (2 * args.rollout + 2)
+    copies = run.copies(args.copies, capacity, state=not args.independent, extras=extras, device=args.device)
+    if copies.store.state_space is None and not (args.independent or args.is_vmas) and len(copies.store.agents) > 1:
+        print(f"{args.env} has no state_space, so each critic sees only its own agent's observation.")
+    agents = run.keep(Agents(args, copies))
 
-    player = Player(args, learners, store, greedy=False)
-    for progress in copies.train(args.steps):
+    player = agents.player(copies)
+    copies.reset()
+    for progress in run.train(args.steps):
         for _ in range(args.rollout):
-            copies.step(*player())
-        for learner in learners:
-            learner.update(progress)
-
-    seeds = evaluation_seeds(args.seed, args.eval_episodes)
-    trial = world.trial(args.env, args.env_kwargs, seeds, extras, args.device)
-    greedy = trial.evaluate(Player(args, learners, trial.store, greedy=True), seeds)
-    results = {"greedy": greedy, **world.baselines(args.env, args.env_kwargs, seeds, args.idle_action)}
-    report(args.out or run_name("ippo" if args.independent else "mappo", args.env, args.seed), copies.curve, results)
+            copies.step(player(1))
+        run.log_losses([loss for learner in agents.learners for loss in learner.update(progress)])
+    run.finish()
 
 
 if __name__ == "__main__":
-    main(tyro.cli(Args))
+    main(common.read_args(Args))

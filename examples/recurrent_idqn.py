@@ -1,35 +1,35 @@
 """Independent recurrent DQN, after R2D2: stored recurrent states, burn-in, overlapping sequences and priorities.
 
-python examples/recurrent_idqn.py             # a task that needs memory
+marl-replay train recurrent_idqn             # a task that needs memory
 
 It departs from the paper in two ways: values are not rescaled, and each update writes fresher states back.
 """
 
 import copy
 from dataclasses import dataclass
-from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
-import tyro
 from gymnasium import spaces
-from playing import Copies, baselines, epsilon_greedy, legal, run_name, use_one_core
-from reporting import evaluation_seeds, report
 from torch import nn
 
 import marl_replay as mr
+from marl_replay.examples import common
+from marl_replay.examples.common import needs
 
 
-@dataclass
-class Args:
-    env: str = "envs:Recall"
-    """A `pettingzoo.make` id, a Level-Based Foraging id, or `module:callable`."""
-    env_kwargs: str = "{}"
-    """Arguments of the environment, as JSON."""
+@dataclass(kw_only=True)
+class Args(common.RunArgs):
+    name = "recurrent_idqn"
+    requires = (needs.discrete_actions, needs.acting_together)
+    fixed = ("copies", "stride", "capacity", "hidden")
+
+    env: str = "marl_replay.envs:Recall"
+    idle_action: int | None = None
     steps: int = 60_000
     """Environment steps, over all copies."""
     copies: int = 16
-    seed: int = 0
     length: int = 12
     """The steps of a sequence that are trained."""
     burn_in: int = 2
@@ -48,8 +48,6 @@ class Args:
     explore: float = 0.3
     """The part of the run over which epsilon falls from 1 to its final value."""
     final_epsilon: float = 0.05
-    eval_episodes: int = 200
-    out: Path | None = None
 
 
 class Network(nn.Module):
@@ -59,13 +57,13 @@ class Network(nn.Module):
         self.cell = nn.GRU(hidden, hidden, batch_first=True)
         self.head = nn.Linear(hidden, actions)
 
-    def forward(self, obs, memory):
+    def forward(self, obs: torch.Tensor, memory: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """From `[B, time, size]` and the memory before it: action values, and the memory after each position."""
         memories = self.cell(self.embed(obs), memory[None])[0]
         return self.head(memories), memories
 
     @torch.no_grad()
-    def burn_in(self, batch: mr.Batch, steps: int):
+    def burn_in(self, batch: mr.Batch, steps: int) -> torch.Tensor:
         """The memory before position `steps`. It starts from the one stored at the first valid position."""
         obs = batch.vector("obs")
         memory = batch.extras["memory"][:, 0]
@@ -78,8 +76,9 @@ class Network(nn.Module):
 class Learner:
     """One agent's network."""
 
-    def __init__(self, args: Args, store: mr.Store, agent, seed: int) -> None:
+    def __init__(self, args: Args, store: mr.Store, agent: Any, seed: int) -> None:
         self.args = args
+        self.choices = store.action_spaces[agent]
         self.sampler = mr.AgentSampler(
             store,
             agent,
@@ -89,13 +88,11 @@ class Learner:
             seed=seed,
             device="cpu",
         )
-        self.q = Network(
-            spaces.flatdim(store.observation_spaces[agent]), int(store.action_spaces[agent].n), args.hidden
-        )
+        self.q = Network(spaces.flatdim(store.observation_spaces[agent]), common.count(self.choices), args.hidden)
         self.target = copy.deepcopy(self.q)
         self.optimizer = torch.optim.Adam(self.q.parameters(), args.learning_rate, fused=True)
 
-    def update(self, progress: float) -> None:
+    def update(self, progress: float) -> torch.Tensor:
         args = self.args
         batch = self.sampler.sample_sequences(args.batch_size, args.length, burn_in=args.burn_in)
         trained = slice(args.burn_in, None)
@@ -104,77 +101,77 @@ class Learner:
         values, memories = self.q(obs, start)
         with torch.no_grad():
             mask = None if batch.next_action_mask is None else batch.next_action_mask[:, trained]
-            best = legal(values[:, 1:], mask).argmax(-1, keepdim=True)
+            best = common.legal(values[:, 1:], mask).argmax(-1, keepdim=True)
             next_value = torch.zeros_like(batch.reward)
             after = self.target(obs, self.target.burn_in(batch, args.burn_in))[0]
             next_value[:, trained] = after[:, 1:].gather(-1, best)[..., 0]
         wanted = mr.lambda_return(batch, next_value, lam=1, horizon=args.n_step)[:, trained]
         valid = batch.valid[:, trained]
-        errors = (values[:, :-1].gather(-1, batch.action[:, trained, None].long())[..., 0] - wanted) * valid
+        errors = (common.chosen(values[:, :-1], batch.action[:, trained], self.choices) - wanted) * valid
 
-        self.optimizer.param_groups[0]["lr"] = args.learning_rate * (1 - progress)
-        self.optimizer.zero_grad()
-        ((errors.square().sum(-1) * batch.weight).sum() / valid.sum()).backward()
-        nn.utils.clip_grad_norm_(self.q.parameters(), 10, foreach=True)
-        self.optimizer.step()
+        loss = (errors.square().sum(-1) * batch.weight).sum() / valid.sum()
+        loss = common.descend(self.optimizer, loss, args.learning_rate * (1 - progress), clip=10)
+        common.follow(self.target, self.q, args.tau)
         with torch.no_grad():
-            for slow, fast in zip(self.target.parameters(), self.q.parameters(), strict=True):
-                slow.lerp_(fast, args.tau)
             sizes = errors.abs()
             self.sampler.update_priorities(batch.index, 0.9 * sizes.amax(-1) + 0.1 * sizes.sum(-1) / valid.sum(-1))
             fresh = batch.extras["memory"]  # The memory before each step.
             fresh[:, trained] = torch.cat([start[:, None], memories[:, :-2]], 1)
             self.sampler.write_back(batch, extras={"memory": fresh})
+        return loss
 
 
-class Player:
-    """Acts for all agents in all lanes of one store."""
+class Agents(common.BaseAgents):
+    def __init__(self, args: Args, copies: common.Copies) -> None:
+        self.args = args
+        store = copies.store
+        self.learners = {
+            agent: Learner(args, store, agent, 1000 * args.seed + i) for i, agent in enumerate(store.agents)
+        }
+        learners = self.learners.values()
+        self.weights = nn.ModuleList(learner.q for learner in learners)
+        self.samplers = [learner.sampler for learner in learners]
+        self.parts = [part for own in learners for part in (own.q, own.target, own.optimizer, own.sampler)]
 
-    def __init__(self, args: Args, learners: dict, store: mr.Store) -> None:
-        self.learners = learners
-        self.samplers = {agent: learner.sampler.on(store) for agent, learner in learners.items()}
-        self.memories = {agent: torch.zeros(store.lanes, args.hidden) for agent in learners}
+    def player(self, copies: common.Copies) -> common.Player:
+        samplers = {agent: copies.view(learner.sampler) for agent, learner in self.learners.items()}
+        memories = {agent: torch.zeros(copies.store.lanes, self.args.hidden) for agent in self.learners}
 
-    @torch.no_grad()
-    def act(self, epsilon: float) -> tuple[dict, dict]:
-        """Each agent's actions by lane, and the memory that it had before them."""
-        actions = {}
-        extras = {}
-        for agent, learner in self.learners.items():
-            now = self.samplers[agent].latest(lane=None)
-            memory = self.memories[agent] * (now.t[:, None] > 0)
-            values, memories = learner.q(now.vector("obs")[:, None], memory)
-            self.memories[agent] = memories[:, 0]
-            actions[agent] = epsilon_greedy(values[:, 0], now.action_mask, epsilon).tolist()
-            extras[agent] = {"memory": memory.numpy()}
-        return actions, extras
+        @torch.no_grad()
+        def act(epsilon: float) -> common.Actions:
+            """It also stores the memory that each agent had before its action."""
+            actions = {}
+            extras = {}
+            for agent, learner in self.learners.items():
+                now = samplers[agent].latest(lane=None)
+                memory = memories[agent] * (now.t[:, None] > 0)
+                values, after = learner.q(now.vector("obs")[:, None], memory)
+                memories[agent] = after[:, 0]
+                actions[agent] = common.epsilon_greedy(values[:, 0], now.action_mask, epsilon)
+                extras[agent] = {"memory": memory.numpy()}
+            copies.set_extras(extras)
+            return actions
+
+        return act
 
 
 def main(args: Args) -> None:
-    use_one_core(args.seed)
-    extras = {"memory": spaces.Box(-1, 1, (args.hidden,), np.float32)}
-    copies = Copies(args.env, args.env_kwargs, args.copies, args.capacity, extras=extras)
+    run = common.Run(args)
+    copies = run.copies(args.copies, args.capacity, extras={"memory": spaces.Box(-1, 1, (args.hidden,), np.float32)})
+    agents = run.keep(Agents(args, copies))
     store = copies.store
-    learners = {agent: Learner(args, store, agent, 1000 * args.seed + i) for i, agent in enumerate(store.agents)}
 
-    player = Player(args, learners, store)
-    updates = 0
-    for progress in copies.train(args.steps):
-        epsilon = max(1 - (1 - args.final_epsilon) * progress / max(args.explore, 1e-9), args.final_epsilon)
-        copies.step(*player.act(epsilon))
+    player = agents.player(copies)
+    copies.reset()
+    updates = store.total_steps // args.steps_per_update
+    for progress in run.train(args.steps):
+        copies.step(player(common.falling_epsilon(progress, args.explore, args.final_epsilon)))
         while updates < store.total_steps // args.steps_per_update:
             updates += 1
-            for learner in learners.values():
-                if len(learner.sampler) >= args.batch_size:
-                    learner.update(progress)
-
-    seeds = evaluation_seeds(args.seed, args.eval_episodes)
-    trial = Copies(args.env, args.env_kwargs, copies=1, capacity=2, extras=extras)
-    player = Player(args, learners, trial.store)
-    greedy = trial.evaluate(lambda: player.act(epsilon=0), seeds)
-    results = {"greedy": greedy, **baselines(args.env, args.env_kwargs, seeds, idle_action=None)}
-    report(args.out or run_name("recurrent-idqn", args.env, args.seed), copies.curve, results)
+            ready = [learner for learner in agents.learners.values() if len(learner.sampler) >= args.batch_size]
+            run.log_losses([learner.update(progress) for learner in ready])
+    run.finish()
 
 
 if __name__ == "__main__":
-    main(tyro.cli(Args))
+    main(common.read_args(Args))

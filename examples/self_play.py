@@ -1,111 +1,126 @@
-"""One masked DQN plays both seats of a turn-based game, and learns from both players' steps.
+"""One masked DQN plays all seats of a turn-based game, and learns from every player's steps.
 
-python examples/self_play.py [--env classic/connect_four-v3]
+marl-replay train self_play [--env classic/connect_four-v3]
+
+Each player must see the game from its own side.
 """
 
 import copy
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
-import pettingzoo
 import torch
-import tyro
 from gymnasium import spaces
-from reporting import evaluation_seeds, report
-from torch import nn
-from tqdm import tqdm
 
 import marl_replay as mr
+from marl_replay.examples import common
+from marl_replay.examples.common import needs
 
 
-@dataclass
-class Args:
+@dataclass(kw_only=True)
+class Args(common.RunArgs):
+    name = "self_play"
+    requires = (needs.players_in_turns, needs.discrete_actions, needs.alike_agents)
+    fixed = ("hidden",)
+    measure = "wins"
+
     env: str = "classic/tictactoe-v3"
+    eval_episodes: int = 1_000
     steps: int = 40_000
-    """Moves, of both players."""
-    seed: int = 0
+    """Moves, of all players."""
     gamma: float = 0.9
     batch_size: int = 128
     hidden: int = 128
     learning_rate: float = 1e-3
     tau: float = 0.02
     epsilon: float = 0.4
-    eval_episodes: int = 1_000
-    out: Path | None = None
     save: bool = False
-    """Also save the store, in the run's folder."""
+    """Not needed: every run saves its store."""
 
 
-def best(q: nn.Module, board: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-    return q(board.float()).masked_fill(~mask, -torch.inf).argmax(-1)
+class Agents(common.BaseAgents):
+    def __init__(self, args: Args, copies: common.Copies) -> None:
+        self.args = args
+        store = copies.store
+        self.random = np.random.default_rng(args.seed + store.total_steps)
+        self.sampler = mr.AgentSampler(store, store.agents, gamma=args.gamma, seed=args.seed, device="cpu")
+        self.choices = store.action_spaces[store.agents[0]]
+        seen = store.observation_spaces[store.agents[0]]
+        board = None
+        if isinstance(seen, spaces.Dict) and set(seen.keys()) == {"observation", "action_mask"}:
+            board = seen["observation"] if isinstance(seen["observation"], spaces.Box) else None
+        self.has_board = board is not None
+        self.q = common.mlp(spaces.flatdim(board or seen), args.hidden, common.count(self.choices))
+        self.target = copy.deepcopy(self.q)
+        self.optimizer = torch.optim.Adam(self.q.parameters(), args.learning_rate, fused=True)
+        self.weights = self.q
+        self.samplers = [self.sampler]
+        self.parts = [self.q, self.target, self.optimizer, self.sampler]
+
+    def inputs(self, batch: mr.Batch, field: str) -> torch.Tensor:
+        """A board comes without the mask beside it."""
+        if not self.has_board:
+            return batch.vector(field)
+        board = getattr(batch, field)["observation"]
+        return board.reshape(len(board), -1).float()
+
+    def player(self, copies: common.Copies) -> common.Player:
+        sampler = copies.view(self.sampler)
+
+        @torch.no_grad()
+        def act(epsilon: float) -> common.Actions:
+            latest = sampler.latest(lane=None)
+            actions = {}
+            for agent in copies.games[0].asked:
+                now = latest[agent]
+                if epsilon and self.random.random() < epsilon:
+                    moves = common.count(self.choices) if now.action_mask is None else np.flatnonzero(now.action_mask)
+                    actions[agent] = [self.random.choice(moves)]
+                else:
+                    actions[agent] = [common.legal(self.q(self.inputs(now, "obs")), now.action_mask).argmax().item()]
+            return actions
+
+        return act
+
+    def update(self) -> torch.Tensor:
+        batch = self.sampler.sample(self.args.batch_size)  # next_obs is the same player's next turn.
+        with torch.no_grad():
+            after = self.inputs(batch, "next_obs")
+            best = common.legal(self.q(after), batch.next_action_mask).argmax(-1, keepdim=True)
+            wanted = batch.reward + batch.discount * self.target(after).gather(-1, best)[:, 0]
+        taken = common.chosen(self.q(self.inputs(batch, "obs")), batch.action, self.choices)
+        loss = common.descend(self.optimizer, (taken - wanted).square().mean())
+        common.follow(self.target, self.q, self.args.tau)
+        return loss
 
 
-@torch.no_grad()
-def play(env: pettingzoo.AECEnv, q: nn.Module, epsilons: list[float], random: np.random.Generator) -> list[float]:
-    """One game, in which each seat moves at random with its own probability. Returns the seats' outcomes."""
-    env.reset(seed=int(random.integers(2**31)))
-    outcomes = [0.0, 0.0]
-    for player in env.agent_iter():
-        seat = env.possible_agents.index(player)
-        seen, outcomes[seat], terminated, truncated, _ = env.last()
-        if terminated or truncated:
-            env.step(None)
-        elif random.random() < epsilons[seat]:
-            env.step(random.choice(np.flatnonzero(seen["action_mask"])))
-        else:
-            env.step(best(q, torch.tensor(seen["observation"])[None], torch.tensor(seen["action_mask"] != 0)).item())
-    return outcomes
-
-
-def wins(env: pettingzoo.AECEnv, q: nn.Module, epsilon: float, games: range) -> np.ndarray:
-    """Whether each game against random legal play was won, changing seats every game."""
-    random, seats = np.random.default_rng(games.start), ([epsilon, 1], [1, epsilon])
-    return np.array([play(env, q, seats[game % 2], random)[game % 2] > 0 for game in games])
+def wins(trial: common.Copies, player: common.Player, seeds: range) -> list[bool]:
+    """Whether the player earned more than each of its random opponents."""
+    return [
+        all(outcome.returns[seat] > own for agent, own in outcome.returns.items() if agent != seat)
+        for seat, outcome in common.against_random(trial, player, seeds)
+    ]
 
 
 def main(args: Args) -> None:
-    torch.set_num_threads(1)
-    torch.set_flush_denormal(True)  # Idle units leave tiny numbers in Adam, which the processor is slow with.
-    torch.manual_seed(args.seed)
-    random = np.random.default_rng(args.seed)
-    trial = pettingzoo.make("aec", args.env)
-    env = mr.record(pettingzoo.make("aec", args.env), capacity=args.steps + 100)
-    sampler = mr.AgentSampler(env.store, env.possible_agents, gamma=args.gamma, seed=args.seed, device="cpu")
-    player = env.possible_agents[0]
-    size, moves = (spaces.flatdim(env.observation_space(player)["observation"]), int(env.action_space(player).n))
-    hidden = [nn.Linear(size, args.hidden), nn.ReLU(), nn.Linear(args.hidden, args.hidden), nn.ReLU()]
-    q = nn.Sequential(nn.Flatten(), *hidden, nn.Linear(args.hidden, moves))
-    target = copy.deepcopy(q)
-    optimizer = torch.optim.Adam(q.parameters(), args.learning_rate, fused=True)
+    run = common.Run(args)
+    copies = run.copies(1, capacity=args.steps + 100)
+    agents = run.keep(Agents(args, copies))
 
-    curve = []
-    with tqdm(total=args.steps, unit="move", mininterval=1) as bar:
-        while (step := env.store.total_steps) < args.steps:
-            if step >= len(curve) * args.steps / 20:
-                curve.append([step, wins(trial, q, 0, range(min(args.eval_episodes, 100))).mean()])
-                bar.set_postfix_str(f"wins {curve[-1][1]:.0%}", refresh=False)
-            play(env, q, [args.epsilon] * 2, random)
-            batch = sampler.sample(args.batch_size)  # next_obs is the same player's next turn.
-            with torch.no_grad():
-                board = batch.next_obs["observation"]
-                future = target(board.float()).gather(-1, best(q, board, batch.next_action_mask)[:, None])[:, 0]
-            values = q(batch.obs["observation"].float()).gather(-1, batch.action[:, None])[:, 0]
-            optimizer.zero_grad()
-            (values - (batch.reward + batch.discount * future)).square().mean().backward()
-            optimizer.step()
-            with torch.no_grad():
-                for slow, fast in zip(target.parameters(), q.parameters(), strict=True):
-                    slow.lerp_(fast, args.tau)
-            bar.update(env.store.total_steps - step)
+    player = agents.player(copies)
+    trial = run.trial()
+    greedy = agents.player(trial)
+    for progress in run.train(args.steps):
+        if progress >= len(run.curve) / 20:
+            share = np.mean(wins(trial, greedy, range(min(args.eval_episodes, 100))))
+            run.curve.append([copies.store.total_steps, float(share)])
+        copies.play(player, args.epsilon, seed=int(agents.random.integers(2**31)))
+        run.log_losses([agents.update()])
 
-    out = args.out or Path("runs") / f"self-play-{args.env.replace('/', '-')}-{args.seed}"
-    games = evaluation_seeds(args.seed, args.eval_episodes)
-    results = {name: wins(trial, q, epsilon, games) for name, epsilon in (("greedy", 0), ("random", 1))}
-    report(out, curve, results, "wins")
-    if args.save:
-        env.store.save(out / "store")
+    run.note("greedy", wins(trial, greedy, run.seeds))
+    run.note("random", wins(trial, common.random_player(trial, args.seed), run.seeds))
+    run.report()
 
 
 if __name__ == "__main__":
-    main(tyro.cli(Args))
+    main(common.read_args(Args))

@@ -1,11 +1,14 @@
-"""Environments by their id."""
+"""Environments by their id, or by the module that has them."""
 
 import contextlib
 import importlib
 import importlib.util
+import json
 import os
 import re
+import sys
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import gymnasium
@@ -14,6 +17,10 @@ import pettingzoo
 _HAS_REGISTRY = hasattr(pettingzoo, "make")
 """Before PettingZoo 1.27, each environment is a module."""
 _BUILDERS = {"parallel": "parallel_env", "aec": "env"}
+
+
+class CannotMake(ValueError):
+    """The name or the arguments of an environment are wrong."""
 
 
 def pettingzoo_ids(api: str) -> list[str]:
@@ -36,19 +43,65 @@ def _as_id(name: str) -> str:
     return re.sub(r"_v(\d+)$", r"-v\1", name)
 
 
+def _without_version(name: str) -> str:
+    return name.rpartition("-v")[0]
+
+
+def import_own(name: str) -> ModuleType:
+    """A module by its name or its file, which may lie in the working folder."""
+    folder = Path.cwd()
+    if name.endswith(".py"):
+        file = Path(name).expanduser().absolute()
+        folder = file.parent
+        name = file.stem
+    if str(folder) not in sys.path:
+        sys.path.insert(0, str(folder))
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):  # It exists, but something that it imports does not.
+            raise
+        raise CannotMake(f"There is no module {name!r}, neither in {folder} nor installed.") from None
+
+
+def parse_options(text: str) -> dict[str, Any]:
+    """An environment's arguments, from the flag `--env-kwargs`."""
+    try:
+        return dict(json.loads(text))
+    except (ValueError, TypeError):
+        raise CannotMake(f"--env-kwargs must be a JSON object, but is {text!r}.") from None
+
+
 def make(name: str, api: str | None = None, /, **options: Any) -> Any:
-    """A PettingZoo id may lack its family and its version. Without an `api`, the parallel one is preferred."""
-    if name in gymnasium.registry or ":" in name:  # Gymnasium imports the module before a colon.
-        return gymnasium.make(name, **options)
+    """`name` is an id of PettingZoo or Gymnasium, `module:callable`, or `module:id` if that module registers it.
+
+    A PettingZoo id may lack its family and its version. Without an `api`, the parallel one is preferred.
+    """
+    module_name, _, name = name.rpartition(":")
+    if name.startswith("Foraging-"):
+        module_name = module_name or "lbforaging"
+    if module_name:
+        found: Any = import_own(module_name)
+        for part in name.split("."):
+            found = getattr(found, part, None)
+        if callable(found):
+            return found(**options)
+    if name in gymnasium.registry or name in {_without_version(known) for known in gymnasium.registry}:
+        return gymnasium.make(name, **{"disable_env_checker": True, **options})  # It would warn of a Tuple's rewards.
     for kind in [api] if api else list(_BUILDERS):
         for known in pettingzoo_ids(kind):
             spellings = (known, known.rpartition("/")[2])
-            if not any(_as_id(name) in (spelling, spelling.rpartition("-v")[0]) for spelling in spellings):
+            if not any(_as_id(name) in (spelling, _without_version(spelling)) for spelling in spellings):
                 continue
             if _HAS_REGISTRY:
                 return pettingzoo.make(kind, known, **options)
             if build := getattr(importlib.import_module(_modules_by_id()[known]), _BUILDERS[kind], None):
                 return build(**options)
-    raise ValueError(
-        f"No {api + ' ' if api else ''}environment has the id {name!r}. Ids look like classic/chess-v6 or CartPole-v1."
+    if module_name:
+        raise CannotMake(f"The module {module_name!r} has no class, function or registered id {name!r}.")
+    if name.startswith("mpe/") and not importlib.util.find_spec("mpe2"):
+        raise CannotMake(f"{name} needs the package mpe2. Install it, or the extra `examples` of marl-replay.")
+    raise CannotMake(
+        f"No {api + ' ' if api else ''}environment has the id {name!r}. Ids look like classic/chess-v6 or CartPole-v1, "
+        "and an environment of your own like my_module:MyEnv."
     )

@@ -1,4 +1,4 @@
-"""The `marl-replay` command: record, import, inspect, export."""
+"""The `marl-replay` command: train, watch, record, import, inspect, export."""
 
 import argparse
 import contextlib
@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from marl_replay import __version__
-from marl_replay.cli import following, importing, play, plot, summary
+from marl_replay.cli import following, importing, play, plot, summary, training
 from marl_replay.common import number_between
 from marl_replay.export import to_minari
 from marl_replay.files import as_path
@@ -26,13 +26,15 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="marl-replay", description="Record, import, inspect and export multi-agent replay stores.")
+    parser = _Parser(prog="marl-replay", description="Train and watch agents, and work with their replay stores.")
+    parser.set_defaults(shows_traceback=False)
     parser.add_argument("--version", action="version", version=__version__)
-    commands = parser.add_subparsers(required=True, metavar="{record,import,inspect,export}")
+    commands = parser.add_subparsers(required=True, metavar="{train,watch,record,import,inspect,export}")
+    training.add_commands(commands)
 
     record = commands.add_parser("record", help="record random legal play into a checkpoint")
     record.add_argument(
-        "env", metavar="ENV", help="a pettingzoo.make id, such as mpe/simple_spread-v4, or a Gymnasium id"
+        "env", metavar="ENV", help="an id of PettingZoo or Gymnasium, such as mpe/simple_spread-v4, or module:callable"
     )
     record.add_argument(
         "--steps", type=int, required=True, metavar="N", help="steps to record; in turn-based games, moves"
@@ -132,6 +134,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     except Exception as error:  # An environment can raise anything.
+        if args.shows_traceback:  # Whoever is writing that environment needs to see where.
+            raise
         print(f"marl-replay: error: {' '.join(str(error).split()) or repr(error)}", file=sys.stderr)
         return 1
     return 0

@@ -1,6 +1,5 @@
-"""Random legal play in any environment that has an id."""
+"""Random legal play in any environment."""
 
-import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ import pettingzoo
 from tqdm import tqdm
 
 from marl_replay.common import whole_number
-from marl_replay.environments import make
+from marl_replay.environments import make, parse_options
 from marl_replay.files import check_target
 from marl_replay.schema import MASK
 from marl_replay.store import Store
@@ -57,11 +56,7 @@ def record_to(
     steps = whole_number("--steps", steps, 1)
     seed = whole_number("--seed", seed, 0)
     check_target(out)
-    try:
-        arguments = dict(json.loads(options))
-    except (ValueError, TypeError):
-        raise ValueError(f"--env-kwargs must be a JSON object, but is {options!r}.") from None
-    env = record(make(name, api, **arguments), capacity=2 * steps + 2, state=state, agents=agents)
+    env = record(make(name, api, **parse_options(options)), capacity=2 * steps + 2, state=state, agents=agents)
     store = env.store
     for number, space in enumerate(_action_spaces(env)):
         space.seed(seed + number)

@@ -1,0 +1,88 @@
+"""The episodes on which a run is judged, and the baselines that play the same ones."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from tqdm import tqdm
+
+import marl_replay as mr
+from marl_replay.examples.common.arguments import RunArgs
+from marl_replay.examples.common.copies import Copies, Player
+from marl_replay.examples.common.games import Actions, Outcome
+
+
+def evaluation_seeds(seed: int, episodes: int) -> range:
+    """The environment seeds that every policy of a run meets. Runs with different seeds share none."""
+    first = 1_000_000 * (seed + 1)
+    return range(first, first + episodes)
+
+
+def scores(args: RunArgs, trial: Copies, player: Player, seeds: range) -> np.ndarray:
+    """Of one greedy episode for each seed."""
+    firsts = tqdm(seeds[:: trial.store.lanes], desc="evaluating", unit="episode", leave=False, mininterval=1)
+    return np.array([args.score(outcome) for seed in firsts for outcome in trial.play(player, 0, seed)])
+
+
+def against_random(trial: Copies, player: Player, seeds: range) -> list[tuple[Any, Outcome]]:
+    """Games of one greedy seat against random ones. It moves on by a seat each game, and comes with its outcome."""
+    opponents = random_player(trial, seeds.start)
+    (game,) = trial.games
+
+    def at_table(explore: float) -> Actions:
+        if len(game.asked) == 1:
+            return (player if game.asked == [seat] else opponents)(explore)
+        return {**opponents(explore), **{agent: own for agent, own in player(explore).items() if agent == seat}}
+
+    games = []
+    for seed in seeds:
+        seat = game.agents[seed % len(game.agents)]
+        games.append((seat, trial.play(at_table, 0, seed)[0]))
+    return games
+
+
+class _LegalActions:
+    def __init__(self, store: mr.Store) -> None:
+        self._spaces = store.action_spaces
+        self._samplers = {agent: mr.AgentSampler(store, agent, device="cpu") for agent in store.agents}
+        self._lanes = store.lanes
+
+    def __call__(self, agent: Any) -> list[np.ndarray]:
+        """For each lane, the positions of the agent's legal actions."""
+        masks = self._samplers[agent].latest(lane=None).action_mask
+        if masks is None:
+            return [np.arange(self._spaces[agent].n)] * self._lanes
+        return [np.flatnonzero(mask) for mask in masks.numpy()]
+
+
+def random_player(copies: Copies, seed: int) -> Player:
+    """Every legal action is equally likely."""
+    random = np.random.default_rng(seed)
+    legal_actions = _LegalActions(copies.store)
+
+    def any_action(agent: Any, space: spaces.Space) -> Any:
+        if isinstance(space, spaces.Box):
+            return random.uniform(space.low, space.high, (copies.store.lanes, *space.shape))
+        return [random.choice(own) for own in legal_actions(agent)]
+
+    return lambda _: {agent: any_action(agent, space) for agent, space in copies.store.action_spaces.items()}
+
+
+def idle_player(copies: Copies, action: int) -> Player:
+    """It takes `action`, or where that is illegal the first legal one. A continuous action is 0, within its bounds."""
+    legal_actions = _LegalActions(copies.store)
+
+    def nothing(agent: Any, space: Any) -> Any:
+        if isinstance(space, spaces.Box):
+            return [np.clip(0, space.low, space.high)] * copies.store.lanes
+        position = action - int(space.start)
+        return [position if position in own else own[0] for own in legal_actions(agent)]
+
+    return lambda _: {agent: nothing(agent, space) for agent, space in copies.store.action_spaces.items()}
+
+
+def baselines(args: RunArgs, trial: Copies, seeds: range) -> dict[str, np.ndarray]:
+    players = {"random": random_player(trial, seeds.start)}
+    if args.idle_action is not None:
+        players["idle"] = idle_player(trial, args.idle_action)
+    return {name: scores(args, trial, player, seeds) for name, player in players.items()}

@@ -1,0 +1,140 @@
+"""One way to step a recorded environment, whichever API it has."""
+
+import abc
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pettingzoo
+
+import marl_replay as mr
+
+Actions = Mapping[Any, Any]
+"""For each agent, its action in each lane. Those of agents that are not asked are ignored, and may be missing."""
+
+
+@dataclass
+class Outcome:
+    """How one episode went."""
+
+    returns: dict[Any, float]
+    is_summed: bool = False
+    """The team's return is the sum of the agents', as in Level-Based Foraging. Otherwise it is their mean."""
+    successes: set[Any] = field(default_factory=set)
+    """The agents whose last info has `is_success`, or without that key, those that terminated."""
+
+    @property
+    def team_return(self) -> float:
+        return sum(self.returns.values()) / (1 if self.is_summed else len(self.returns))
+
+    def note(self, agent: Any, reward: Any, terminated: Any, info: Any) -> None:
+        self.returns[agent] += reward if type(reward) is float else np.asarray(reward).item()
+        if info.get("is_success", terminated):
+            self.successes.add(agent)
+        else:
+            self.successes.discard(agent)
+
+
+class Game(abc.ABC):
+    """An environment that is recorded into `store`, from `lane` on.
+
+    Attributes:
+        asked: the agents that must act now. It is empty once the episode is over.
+    """
+
+    sums_rewards = False
+
+    def __init__(self, env: Any, store: mr.Store, lane: int) -> None:
+        self.env = mr.record(env, store=store, lane=lane)
+        self.agents = store.agents
+        self.lane = lane
+        self.asked: list[Any] = []
+
+    def reset(self, seed: int | None = None) -> None:
+        self._outcome = Outcome(dict.fromkeys(self.agents, 0.0), self.sums_rewards)
+        self._reset(seed)
+
+    def _reset(self, seed: int | None) -> None:
+        self.env.reset(seed=seed)
+        self.asked = self.agents
+
+    @abc.abstractmethod
+    def step(self, actions: Actions) -> None: ...
+
+    def set_extras(self, extras: Mapping[Any, Mapping[str, Any]]) -> None:
+        lane = self.lane
+        self.env.set_extras({agent: {name: x[lane] for name, x in own.items()} for agent, own in extras.items()})
+
+    def outcomes(self) -> list[Outcome]:
+        """Of the present episode, one for each lane."""
+        return [self._outcome]
+
+    def render(self) -> Any:
+        return self.env.render()
+
+
+class ParallelGame(Game):
+    def _reset(self, seed: int | None) -> None:
+        self._ask(self.env.reset(seed=seed)[0])
+
+    def _ask(self, observations: Mapping[Any, Any]) -> None:
+        self.asked = [agent for agent in self.env.agents if agent in observations]
+
+    def step(self, actions: Actions) -> None:
+        observations, rewards, terminations, _, infos = self.env.step({a: actions[a][self.lane] for a in self.asked})
+        for agent in rewards.keys() & self._outcome.returns.keys():
+            self._outcome.note(agent, rewards[agent], terminations.get(agent), (infos or {}).get(agent) or {})
+        self._ask(observations)
+
+
+class TurnGame(Game):
+    """A step is one player's move."""
+
+    def _reset(self, seed: int | None) -> None:
+        self.env.reset(seed=seed)
+        self._go_to_next_move()
+
+    def step(self, actions: Actions) -> None:
+        self.env.step(actions[self.asked[0]][self.lane])
+        self._go_to_next_move()
+
+    def _go_to_next_move(self) -> None:
+        self.asked = []
+        while self.env.agents and not self.asked:
+            agent = self.env.agent_selection
+            _, reward, terminated, truncated, info = self.env.last(observe=False)
+            self._outcome.note(agent, reward, terminated, info or {})
+            if terminated or truncated:
+                self.env.step(None)
+            else:
+                self.asked = [agent]
+
+
+class SingleGame(Game):
+    def step(self, actions: Actions) -> None:
+        (agent,) = self.agents
+        _, reward, terminated, truncated, info = self.env.step(actions[agent][self.lane])
+        self._outcome.note(agent, reward, terminated, info)
+        self.asked = [] if terminated or truncated else self.agents
+
+
+class TupleGame(Game):
+    """A Gymnasium environment whose Tuple spaces have a part for each agent."""
+
+    sums_rewards = True
+
+    def step(self, actions: Actions) -> None:
+        results = self.env.step(tuple(actions[agent][self.lane] for agent in self.agents))
+        rewards, terminations, truncations = (np.broadcast_to(part, len(self.agents)) for part in results[1:4])
+        for agent, reward, terminated in zip(self.agents, rewards, terminations, strict=True):
+            self._outcome.note(agent, reward, terminated, {})
+        self.asked = [] if np.logical_or(terminations, truncations).all() else self.agents
+
+
+def game_of(env: Any, store: mr.Store, lane: int) -> Game:
+    if isinstance(env, pettingzoo.ParallelEnv):
+        return ParallelGame(env, store, lane)
+    if isinstance(env, pettingzoo.AECEnv):
+        return TurnGame(env, store, lane)
+    return (SingleGame if len(store.agents) == 1 else TupleGame)(env, store, lane)
