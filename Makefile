@@ -8,7 +8,7 @@ TORCH := $(shell grep ^torch== constraints.txt)
 .PHONY: train test test-checked test-device test-gpu test-slow test-compat test-agilerl lint format docs bench results results-sb3
 
 train: .venv/has-examples
-	$(BIN)/python examples/idqn.py $(ARGS)
+	$(BIN)/marl-replay train idqn $(ARGS)
 
 test: .venv/has-dev
 	$(BIN)/python -m pytest -q -n 2 -m "not slow" $(ARGS)

@@ -19,8 +19,9 @@ from matplotlib.figure import Figure
 from benchmarks.pages import hardware, replace_section
 
 ROOT = Path(__file__).parents[1]
+TRAIN = [sys.executable, "-m", "marl_replay", "train"]
 ZOMBIES = "--env butterfly/knights_archers_zombies-v11 --idle-action 5 --eval-episodes 100"
-TWO_STEP = "qmix.py --env two-step --uniform --steps 4000 --hidden 32 --updates-per-episode 1"
+TWO_STEP = "qmix --env two-step --uniform --steps 4000 --hidden 32 --updates-per-episode 1"
 
 
 @dataclass(frozen=True)
@@ -34,47 +35,47 @@ class Task:
 
 
 TASKS = {
-    "mappo": Task("MAPPO, simple_spread", "mappo.py", seeds=(104, 105, 106)),
+    "mappo": Task("MAPPO, simple_spread", "mappo", seeds=(104, 105, 106)),
     "mappo-zombies": Task(
         "MAPPO, knights_archers_zombies",
-        f"mappo.py {ZOMBIES} --steps 280000 --gamma 0.97 --lam 0.9 --copies 16 --rollout 32 --batch-size 512 "
+        f"mappo {ZOMBIES} --steps 280000 --gamma 0.97 --lam 0.9 --copies 16 --rollout 32 --batch-size 512 "
         "--epochs 4 --learning-rate 1e-3 --hidden 64",
         seeds=(104, 105, 106),
     ),
-    "vdn": Task("VDN, simple_spread", "qmix.py --vdn --no-recurrent --steps 600000"),
+    "vdn": Task("VDN, simple_spread", "qmix --vdn --no-recurrent --steps 600000"),
     "foraging": Task(
         "QMIX, Level-Based Foraging",
-        "qmix.py --env Foraging-2s-8x8-2p-2f-coop-v3 --steps 700000 --explore 0.25 --hidden 64 --batch-size 32 "
+        "qmix --env Foraging-2s-8x8-2p-2f-coop-v3 --steps 700000 --explore 0.25 --hidden 64 --batch-size 32 "
         "--updates-per-episode 0.5 --copies 32 --gamma 0.97 --lam 0.5 --tau 0.03 --reward-scale 10 --capacity 250000 "
         "--learning-rate 2e-3 --final-epsilon 0.05",
     ),
     "qmix-two-step": Task("QMIX, two-step game", TWO_STEP),
     "vdn-two-step": Task("VDN, two-step game", f"{TWO_STEP} --vdn"),
-    "recall": Task("Recurrent IDQN, Recall", "recurrent_idqn.py"),
-    "no-recall": Task("IDQN, Recall", "idqn.py --env envs:Recall --steps 60000"),
-    "train": Task("IDQN, simple_spread (make train)", "idqn.py"),
-    "spread": Task("IDQN, simple_spread", "idqn.py --share --identify --norm --hidden 128 --steps 620000"),
+    "recall": Task("Recurrent IDQN, Recall", "recurrent_idqn"),
+    "no-recall": Task("IDQN, Recall", "idqn --env marl_replay.envs:Recall --steps 60000"),
+    "train": Task("IDQN, simple_spread (make train)", "idqn"),
+    "spread": Task("IDQN, simple_spread", "idqn --share --identify --norm --hidden 128 --steps 620000"),
     "listener": Task(
         "IDQN, speaker_listener",
-        "idqn.py --env mpe/simple_speaker_listener-v4 --steps 480000 --n-step 5 --gamma 0.8 --huber --hidden 128 "
+        "idqn --env mpe/simple_speaker_listener-v4 --steps 480000 --n-step 5 --gamma 0.8 --huber --hidden 128 "
         "--norm --learning-rate 5e-3 --capacity 50000 --explore 0.02 --final-epsilon 0.02",
     ),
     "zombies": Task(
         "IDQN, knights_archers_zombies",
-        f"idqn.py {ZOMBIES} --share --norm --steps 160000 --n-step 10 --gamma 0.97 --learning-rate 1e-3 --tau 0.05",
+        f"idqn {ZOMBIES} --share --norm --steps 160000 --n-step 10 --gamma 0.97 --learning-rate 1e-3 --tau 0.05",
     ),
     "offline": Task(
         "CQL, simple_spread",
-        "offline.py --eval-episodes 1000",
+        "offline --eval-episodes 1000",
         others=(("dataset", "… the dataset that it learns from"), ("online", "… after going on online")),
     ),
-    "apex": Task("Ape-X on Ray, simple_spread", "apex_idqn.py"),
-    "maddpg": Task("MADDPG, speaker_listener", "maddpg.py"),
-    "her": Task("Bit flipping, hindsight", "her.py"),
-    "no-her": Task("Bit flipping, no hindsight", "her.py --no-hindsight"),
-    "sac": Task("Late Pendulum, augmented", "delayed_sac.py"),
-    "late-sac": Task("Late Pendulum, late obs alone", "delayed_sac.py --no-augmented"),
-    "self-play": Task("Tic-tac-toe self-play", "self_play.py"),
+    "apex": Task("Ape-X on Ray, simple_spread", "apex_idqn"),
+    "maddpg": Task("MADDPG, speaker_listener", "maddpg"),
+    "her": Task("Bit flipping, hindsight", "her"),
+    "no-her": Task("Bit flipping, no hindsight", "her --no-hindsight"),
+    "sac": Task("Late Pendulum, augmented", "delayed_sac"),
+    "late-sac": Task("Late Pendulum, late obs alone", "delayed_sac --no-augmented"),
+    "self-play": Task("Tic-tac-toe self-play", "self_play"),
 }
 
 
@@ -82,9 +83,8 @@ def train(task: Task, seed: int, out: Path) -> None:
     note = out / "run.json"
     if note.exists() and json.loads(note.read_text())["command"] == task.command:
         return
-    script, *flags = task.command.split()
     before = os.times()
-    subprocess.run([sys.executable, ROOT / "examples" / script, *flags, "--seed", str(seed), "--out", out], check=True)
+    subprocess.run([*TRAIN, *task.command.split(), "--seed", str(seed), "--out", out], check=True)
     after = os.times()
     seconds = after.children_user + after.children_system - before.children_user - before.children_system
     note.write_text(json.dumps({"command": task.command, "seconds": seconds, "hardware": hardware()}))
@@ -129,7 +129,7 @@ def draw(axes, task: Task, folders: list[Path]) -> None:
 def write_page(folders: dict[str, list[Path]]) -> None:
     table = ["| Task | Result | Each seed (s.e.) | Random | Idle | Minutes |", "|" + " --- |" * 6]
     table += [row for name, runs in folders.items() for row in rows(TASKS[name], runs)]
-    commands = [f"python examples/{task.command} --seed {task.seeds[0]}" for task in TASKS.values()]
+    commands = [f"marl-replay train {task.command} --seed {task.seeds[0]}" for task in TASKS.values()]
     machines = {json.loads((run / "run.json").read_text())["hardware"] for runs in folders.values() for run in runs}
     text = [*table, "", f"Measured on {'; and on '.join(sorted(machines))}."]
     text += ["", "The commands, row by row. Each row is of the seed shown and the next two."]

@@ -2,9 +2,7 @@
 
 import contextlib
 import itertools
-import sys
 import time
-from pathlib import Path
 
 import numpy as np
 import psutil
@@ -13,9 +11,7 @@ import marl_replay as mr
 from benchmarks.timing import Row, race
 from benchmarks.workload import BATCH, CHOICES, EPISODE, SEEN, Workload, fields
 from marl_replay import distributed
-
-sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
-from local_ray import local_cluster
+from marl_replay.examples.local_ray import local_cluster
 
 WORKLOAD, STEPS = Workload(3, 200_000), 50_000
 PREFETCHED, MANY_SHARDS = 2000, 16

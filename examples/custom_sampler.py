@@ -1,6 +1,6 @@
 """The store and a per-agent sampler in your own loop, with a selector of your own, and without the recording wrapper.
 
-python examples/custom_sampler.py
+marl-replay train custom_sampler
 """
 
 import numpy as np
@@ -8,16 +8,16 @@ import torch
 from mpe2 import simple_spread_v4
 from torch import nn
 
-from marl_replay import AgentSampler, Selector, Store
+from marl_replay import AgentSampler, Selector, Steps, Store
 
 
 class PartlyFresh(Selector):
     """A quarter of each batch is from the newest steps, and the rest from all."""
 
-    def __init__(self, newest):
+    def __init__(self, newest: int) -> None:
         self.newest = newest
 
-    def select(self, steps, n, rng):
+    def select(self, steps: Steps, n: int, rng: np.random.Generator) -> np.ndarray:
         recent = steps.newest(self.newest)
         fresh = recent[rng.integers(len(recent), size=n // 4)]
         others = steps[rng.integers(len(steps), size=n - len(fresh))]

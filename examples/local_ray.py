@@ -8,6 +8,7 @@ python examples/local_ray.py -m pytest ...    # Runs any Python command in such 
 """
 
 import contextlib
+import logging
 import os
 import shutil
 import socket
@@ -17,6 +18,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 _INSIDE = "MARL_REPLAY_LOOPBACK_ONLY"
 _SETTINGS = {
@@ -57,13 +59,14 @@ def local_cluster(nodes: int = 1, cpus: int = 4) -> Iterator[None]:
         import ray
         from ray.cluster_utils import Cluster
 
-        node = {"node_ip_address": "127.0.0.1", "num_cpus": cpus, "num_gpus": 0, "object_store_memory": 300 << 20}
+        node: dict[str, Any] = {"node_ip_address": "127.0.0.1", "object_store_memory": 300 << 20}
+        node.update(num_cpus=cpus, num_gpus=0)
         cluster = Cluster()
         try:
             cluster.add_node(include_dashboard=False, resources={"TPU": 0}, **node)
             for _ in range(nodes - 1):
                 cluster.add_node(resources={"TPU": 0}, **node)
-            ray.init(address=cluster.address, logging_level="error")
+            ray.init(address=cluster.address, logging_level=logging.ERROR)
             yield
         finally:
             ray.shutdown()

@@ -18,11 +18,12 @@ from marl_replay.examples.common.agents import (
     legal,
     mlp,
 )
-from marl_replay.examples.common.arguments import RunArgs, read_args
+from marl_replay.examples.common.arguments import RunArgs
 from marl_replay.examples.common.copies import Copies, Player
 from marl_replay.examples.common.evaluation import against_random, random_player
 from marl_replay.examples.common.games import Actions, Outcome
 from marl_replay.examples.common.run import Run
+from marl_replay.examples.common.settings import read_args
 from marl_replay.examples.common.workers import collecting
 
 __all__ = [

@@ -1,28 +1,18 @@
-"""The flags that every example has, and how they are read from the command line and from a run's folder."""
+"""The flags that every example has."""
 
-import contextlib
-import inspect
-import json
-import os
 import re
-import sys
-import typing
-from dataclasses import asdict, dataclass, replace
+import shlex
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
-
-import tyro
+from typing import Any, ClassVar, NoReturn
 
 from marl_replay import environments
 from marl_replay.examples.common import simulator
 from marl_replay.examples.common.games import Outcome
-from marl_replay.examples.common.needs import Need
+from marl_replay.examples.common.needs import Need, examples_for
+from marl_replay.store import Store
 
 RUNS = Path("runs")
-SETTINGS = "settings.json"
-WEIGHTS = "weights.pt"
-CHECKPOINT = "learners.pt"
-
 _COUNTS = ("copies", "batch_size", "steps_per_update", "rollout", "collectors", "eval_episodes", "eval_steps")
 
 
@@ -63,7 +53,24 @@ class RunArgs:
     def check(self) -> None:
         for flag in _COUNTS:
             if getattr(self, flag, 1) < 1:
-                raise SystemExit(f"{spelled(flag)} must be at least 1, but is {getattr(self, flag)}.")
+                raise SystemExit(f"--{flag.replace('_', '-')} must be at least 1, but is {getattr(self, flag)}.")
+
+    def check_suits(self, env: Any, store: Store) -> None:
+        """Exits if the example does not suit the environment, and names those that do."""
+        for need in self.requires:
+            if missing := need(env, store):
+                self.refuse(f"needs {missing}", examples_for(env, store))
+
+    def refuse(self, reason: str, suited: list[str]) -> NoReturn:
+        if not suited:
+            raise SystemExit(
+                f"{self.name} {reason}. No example suits {self.env}: they take Discrete actions, or a bounded Box if "
+                "all agents act at the same time. Its --env-kwargs or a wrapper may offer such actions."
+            )
+        command = ["marl-replay", "train", suited[0], "--env", self.env]
+        command += ["--env-kwargs", self.env_kwargs] * (self.env_kwargs != "{}") + ["--turn-based"] * self.turn_based
+        others = f"\nThese suit it too: {', '.join(suited[1:])}." if suited[1:] else ""
+        raise SystemExit(f"{self.name} {reason}. For this environment, run:\n    {shlex.join(command)}{others}")
 
     def env_defaults(self) -> dict[str, Any]:
         """Arguments of the environment, beneath those of `env_kwargs`."""
@@ -101,84 +108,3 @@ class RunArgs:
     @property
     def folder(self) -> Path:
         return Path(self.out).expanduser() if self.out else RUNS / f"{self.label}-{self.seed}"
-
-
-Args = TypeVar("Args", bound=RunArgs)
-
-
-def spelled(flag: str) -> str:
-    return f"--{flag.replace('_', '-')}"
-
-
-def settings_of(args: RunArgs) -> str:
-    """The text of the run's settings file. An example that was run as a script may be a changed copy."""
-    module = sys.modules[type(args).__module__]
-    is_shipped = module.__package__ == "marl_replay.examples"
-    settings = {
-        "example": args.name,
-        "script": None if is_shipped else os.path.abspath(inspect.getfile(module)),
-        "working_folder": os.getcwd(),
-        "flags": {flag: value for flag, value in asdict(args).items() if flag not in ("out", "resume")},
-    }
-    return json.dumps(settings, indent=2, default=str) + "\n"
-
-
-def read_settings(folder: Path) -> dict[str, Any]:
-    try:
-        settings = json.loads((folder / SETTINGS).read_bytes())
-        return {key: settings[key] for key in ("example", "script", "working_folder", "flags")}
-    except (ValueError, LookupError, TypeError) as error:
-        raise SystemExit(f"{folder / SETTINGS} is damaged: {error!r}.") from None
-
-
-def restored(kind: type[Args], settings: dict[str, Any], folder: Path) -> Args:
-    """The flags of the run in `folder`. It moves to where the run was started, so its environment is found again."""
-    hints = typing.get_type_hints(kind)
-    flags: dict[str, Any] = {"out": folder.absolute()}
-    for flag, value in settings["flags"].items():
-        if flag not in hints:
-            raise SystemExit(f"{folder / SETTINGS} has {flag!r}, which is no flag of {kind.name}.")
-        flags[flag] = Path(value) if value and Path in typing.get_args(hints[flag]) else value
-    sys.path.append(os.getcwd())
-    with contextlib.suppress(OSError):  # The run may come from another machine.
-        os.chdir(settings["working_folder"])
-    return kind(**flags)
-
-
-def read_args(kind: type[Args]) -> Args:
-    """The command line's flags, and with `--resume` those of the run beneath them."""
-    is_script = sys.modules["__main__"].__spec__ is None
-    program = None if is_script else f"marl-replay train {kind.name}"
-    description = sys.modules[kind.__module__].__doc__
-    args = tyro.cli(kind, prog=program, description=description)
-    if not args.resume:
-        return args
-    folder = _folder_to_resume(args)
-    if not (folder / SETTINGS).exists():  # The first release saved no flags, so they must be given again.
-        return replace(args, out=folder)
-    before = restored(kind, read_settings(folder), folder)
-    args = replace(tyro.cli(kind, prog=program, default=before), out=before.out)
-    for flag in ("env", "env_kwargs", "turn_based", *kind.fixed):
-        if getattr(args, flag) != getattr(before, flag):
-            raise SystemExit(f"The run in {folder} has {flag}={getattr(before, flag)!r}, which cannot change.")
-    return args
-
-
-def _example_of(folder: Path) -> str | None:
-    if not (folder / CHECKPOINT).exists():
-        return None
-    return read_settings(folder)["example"] if (folder / SETTINGS).exists() else "idqn"
-
-
-def _folder_to_resume(args: RunArgs) -> Path:
-    """The run's own. If no flag says which, the example's only run."""
-    example = _example_of(args.folder)
-    if example == args.name:
-        return args.folder
-    if example:
-        raise SystemExit(f"{args.folder} has a run of {example}, not of {args.name}.")
-    runs = [folder for folder in sorted(RUNS.glob("*")) if _example_of(folder) == args.name]
-    if len(runs) == 1 and args.folder == type(args)().folder:
-        return runs[0]
-    choices = " or ".join(f"--out {run}" for run in runs or ["FOLDER"])
-    raise SystemExit(f"{args.folder} has no run to resume. Name its folder: {choices}.")

@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 import marl_replay as mr
 from marl_replay.environments import parse_options
-from marl_replay.examples.common import needs, simulator
+from marl_replay.examples.common import simulator
 from marl_replay.examples.common.arguments import RunArgs
 from marl_replay.examples.common.games import Actions, Game, Outcome, game_of
 from marl_replay.schema import has_parts_for_agents
@@ -69,7 +69,7 @@ class Copies:
         """With a new store, or the one that is `saved`. `state` asks for the global state, if there is one."""
         if args.is_vmas:
             if args.name != "mappo":
-                needs.refuse(args, "cannot step a simulator's batch of tensors", ["mappo"])
+                args.refuse("cannot step a simulator's batch of tensors", ["mappo"])
             env = simulator.make_simulator(args.env, count, parse_options(args.env_kwargs))
         else:
             env = args.make_env(**{"render_mode": render_mode} if render_mode else {})
@@ -78,7 +78,7 @@ class Copies:
             store = mr.Store.load(saved, shared=options.get("shared", False), device=options.get("device"))
         else:
             store = mr.Store.for_env(env, capacity, lanes=count, state=state and hasattr(env, "state_space"), **options)
-        needs.check(args, env, store)
+        args.check_suits(env, store)
         if args.is_vmas:
             return cls(args, store, [simulator.SimulatorGame(env, store, render_mode)])
         others = [game_of(args.make_env(), store, lane) for lane in range(1, store.lanes)]
@@ -136,7 +136,7 @@ class Copies:
         taken = {}
         for agent, own in actions.items():
             own = own.numpy(force=True) if torch.is_tensor(own) else np.asarray(own)
-            space = self._action_spaces[agent]
+            space: Any = self._action_spaces[agent]
             if isinstance(space, spaces.Discrete):
                 taken[agent] = (own + space.start).tolist()
             else:

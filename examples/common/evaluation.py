@@ -43,7 +43,7 @@ def against_random(trial: Copies, player: Player, seeds: range) -> list[tuple[An
 
 class _LegalActions:
     def __init__(self, store: mr.Store) -> None:
-        self._spaces = store.action_spaces
+        self._spaces: dict[Any, Any] = store.action_spaces
         self._samplers = {agent: mr.AgentSampler(store, agent, device="cpu") for agent in store.agents}
         self._lanes = store.lanes
 

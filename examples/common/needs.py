@@ -1,17 +1,13 @@
 """What an example may need of an environment. Each need gives None, or the words for what is missing."""
 
 import importlib
-import shlex
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any
 
 from gymnasium import spaces
 
 from marl_replay.examples import NAMES
 from marl_replay.store import Store
-
-if TYPE_CHECKING:
-    from marl_replay.examples.common.arguments import RunArgs
 
 Need = Callable[[Any, Store], str | None]
 """It is given the environment, and an empty store for it."""
@@ -65,22 +61,7 @@ def goals(env: Any, store: Store) -> str | None:
     return None if hasattr(env.unwrapped, "compute_reward") else "an environment with the method compute_reward"
 
 
-def check(args: "RunArgs", env: Any, store: Store) -> None:
-    """Exits if the example does not suit the environment, and names those that do."""
-    for need in args.requires:
-        if missing := need(env, store):
-            examples = {name: importlib.import_module(f"marl_replay.examples.{name}").Args for name in NAMES}
-            suited = [name for name, kind in examples.items() if not any(own(env, store) for own in kind.requires)]
-            refuse(args, f"needs {missing}", suited)
-
-
-def refuse(args: "RunArgs", reason: str, suited: list[str]) -> NoReturn:
-    if not suited:
-        raise SystemExit(
-            f"{args.name} {reason}. No example suits {args.env}: they take Discrete actions, or a bounded Box if all "
-            "agents act at the same time. Its --env-kwargs or a wrapper may offer such actions."
-        )
-    command = ["marl-replay", "train", suited[0], "--env", args.env]
-    command += ["--env-kwargs", args.env_kwargs] * (args.env_kwargs != "{}") + ["--turn-based"] * args.turn_based
-    others = f"\nThese suit it too: {', '.join(suited[1:])}." if suited[1:] else ""
-    raise SystemExit(f"{args.name} {reason}. For this environment, run:\n    {shlex.join(command)}{others}")
+def examples_for(env: Any, store: Store) -> list[str]:
+    """Those that have all they need."""
+    examples = {name: importlib.import_module(f"marl_replay.examples.{name}") for name in NAMES}
+    return [name for name, example in examples.items() if not any(need(env, store) for need in example.Args.requires)]

@@ -14,10 +14,11 @@ from tqdm import tqdm
 
 import marl_replay as mr
 from marl_replay.examples.common.agents import BaseAgents
-from marl_replay.examples.common.arguments import CHECKPOINT, SETTINGS, WEIGHTS, RunArgs, settings_of
+from marl_replay.examples.common.arguments import RunArgs
 from marl_replay.examples.common.copies import Copies
 from marl_replay.examples.common.evaluation import against_random, baselines, evaluation_seeds, scores
 from marl_replay.examples.common.report import Summary, print_results, summarise, write_report
+from marl_replay.examples.common.settings import CHECKPOINT, SETTINGS, WEIGHTS, settings_of
 from marl_replay.examples.common.signals import noting_signals
 
 _REPORTS = 200

@@ -14,10 +14,11 @@ import torch
 from PIL import Image
 
 from marl_replay.environments import import_own
-from marl_replay.examples.common.arguments import CHECKPOINT, RUNS, SETTINGS, WEIGHTS, read_settings, restored
+from marl_replay.examples.common.arguments import RUNS
 from marl_replay.examples.common.copies import Copies
 from marl_replay.examples.common.evaluation import evaluation_seeds
 from marl_replay.examples.common.run import use_one_core
+from marl_replay.examples.common.settings import CHECKPOINT, SETTINGS, WEIGHTS, read_settings, restored
 
 _USUAL_FPS = 10
 _MOST_FPS = 50

@@ -76,7 +76,7 @@ def collecting(
                 process.join()
 
 
-def _work(args: RunArgs, kind: type[BaseAgents], store: mr.Store, lanes: range, orders: _Orders) -> None:
+def _work(args: RunArgs, kind: Callable[..., BaseAgents], store: mr.Store, lanes: range, orders: _Orders) -> None:
     use_one_core(int(np.random.SeedSequence([args.seed, lanes.start, store.total_steps]).generate_state(1)[0]))
     copies = Copies.into(args, store, lanes)
     agents = kind(args, copies)

@@ -1,8 +1,7 @@
 """The commands `train` and `watch`, which hand over to the examples."""
 
 import argparse
-import runpy
-import sys
+import importlib
 
 from marl_replay.common import number_between, whole_number
 from marl_replay.examples import NAMES
@@ -42,12 +41,11 @@ def add_commands(commands: "argparse._SubParsersAction") -> None:
 def _train(args: argparse.Namespace) -> None:
     if args.flags and args.example not in NAMES:
         raise SystemExit(f"{args.example} takes no flags.")
-    before = sys.argv
-    sys.argv = [args.example, *args.flags]
-    try:
-        runpy.run_module(f"marl_replay.examples.{args.example}", run_name="__main__", alter_sys=True)
-    finally:
-        sys.argv = before
+    example = importlib.import_module(f"marl_replay.examples.{args.example}")
+    if args.example in NAMES:  # The other one is a plain script, which has now run.
+        from marl_replay.examples.common import read_args
+
+        example.main(read_args(example.Args, args.flags, f"marl-replay train {args.example}"))
 
 
 def _watch(args: argparse.Namespace) -> None:
