@@ -36,7 +36,8 @@ COMPAT := -m pytest -q -n 2 -m "not slow" --skip-missing tests/store tests/sampl
 COMPAT_TOOLS := hypothesis lbforaging ml-dtypes pygame-ce pytest pytest-xdist rware scipy supersuit
 test-compat: export HYPOTHESIS_EXAMPLES ?= 25
 test-compat: .venv/lowest/is-ready .venv/newest/is-ready
-	.venv/lowest/bin/python $(COMPAT) tests/batch tests/buffers tests/distributed tests/export tests/integrations tests/test_cli.py
+	.venv/lowest/bin/python $(COMPAT) tests/batch tests/buffers tests/distributed tests/export tests/integrations tests/test_cli.py \
+		tests/examples/test_tutorial.py
 	.venv/newest/bin/python $(COMPAT)
 
 test-agilerl: .venv/agilerl/is-ready

@@ -1,16 +1,25 @@
 """The package works where it is installed, away from the checkout."""
 
+import json
 import os
 import shutil
 import subprocess
 import sys
 import sysconfig
 import venv
+from importlib import metadata
+from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 import marl_replay as mr
-from tests.pages import ROOT, program
+from tests.pages import ROOT, blocks, program
+
+pytestmark = pytest.mark.slow
+NOT_SOURCE = shutil.ignore_patterns(".git", ".venv", ".whl", ".*_cache", ".hypothesis", "__pycache__", "*.egg-info")
+OUTPUT = {"build", "dist", "runs", "site", "PKG-INFO", "setup.cfg", ".gitignore"}
 
 
 def call(*command, cwd):
@@ -20,29 +29,80 @@ def call(*command, cwd):
     return done.stdout
 
 
-@pytest.mark.slow
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    """A folder with a copy of the source, its sdist, and the wheel that was built from that."""
+    folder = tmp_path_factory.mktemp("built")
+
+    def ignore(parent, names):
+        return NOT_SOURCE(parent, names) | (OUTPUT if Path(parent) == ROOT else set())
+
+    shutil.copytree(ROOT, folder / "source", symlinks=True, ignore=ignore)
+    call(sys.executable, "-m", "build", "--outdir", folder, folder / "source", cwd=folder)
+    return folder
+
+
+def requirements_of(distribution, extras=()):
+    for requirement in map(Requirement, distribution.requires or ()):
+        if not requirement.marker or any(requirement.marker.evaluate({"extra": extra}) for extra in ("", *extras)):
+            yield requirement
+
+
+def borrow_dependencies(site):
+    """Links to what the installed package requires without extras, in place of a download of gigabytes."""
+    (package,) = metadata.distributions(name="marl-replay", path=[str(site)])
+    wanted = list(requirements_of(package))
+    seen = set()
+    while wanted:
+        requirement = wanted.pop()
+        if (key := (canonicalize_name(requirement.name), *requirement.extras)) not in seen:
+            seen.add(key)
+            distribution = metadata.distribution(requirement.name)
+            wanted += requirements_of(distribution, requirement.extras)
+            for top in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
+                if not (site / top).exists():
+                    (site / top).symlink_to(distribution.locate_file(top))
+
+
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_install_runs_the_readme_and_a_copy_of_idqn(source, tmp_path):
+def test_an_install_trains_and_watches_an_environment_of_ones_own(source, tmp_path, request):
     if source == "wheel":
-        copy = shutil.copytree(
-            ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "runs", "build", "__pyc*")
-        )
-        call(sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, copy, cwd=tmp_path)
-        (package,) = tmp_path.glob("*.whl")
+        (package,) = request.getfixturevalue("built").glob("*.whl")
     elif (ROOT / ".git").exists():
         package = f"git+{ROOT.as_uri()}"
     else:
         pytest.skip("This is not a git checkout.")
     venv.create(tmp_path / "env", with_pip=True)
     python = tmp_path / "env/bin/python"
+    command = tmp_path / "env/bin/marl-replay"
     call(python, "-m", "pip", "install", "--no-deps", package, cwd=tmp_path)
-    # The dependencies are borrowed from this environment, behind the new one's own packages.
     (site,) = (tmp_path / "env/lib").glob("python*/site-packages")
-    (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    shutil.copy(ROOT / "examples/idqn.py", tmp_path)
+    assert {path.name for path in site.iterdir()}.isdisjoint({"examples", "envs", "tests"})
+    borrow_dependencies(site)
+    (tmp_path / "couriers.py").write_text(blocks("docs/tutorial.md", "py")[0])
 
+    call(command, "train", "idqn", "--env", "couriers:Couriers", "--steps", "8000", "--out", "run", cwd=tmp_path)
+    call(command, "watch", "run", "--out", "play.gif", cwd=tmp_path)
+
+    assert json.loads((tmp_path / "run/result.json").read_text())["greedy"][0] > 0.7
+    assert (tmp_path / "play.gif").read_bytes().startswith(b"GIF")
+    assert (site / "marl_replay/py.typed").exists() and mr.__version__ in call(command, "--version", cwd=tmp_path)
+
+    (site / "with_extras.pth").write_text(sysconfig.get_path("purelib"))
+    shutil.copy(ROOT / "examples/idqn.py", tmp_path)
     where = call(python, "-c", f"{program('README.md')}\nprint(mr.__file__)", cwd=tmp_path)
     trained = call(python, "idqn.py", "--steps", "200", "--warmup", "50", "--eval-episodes", "2", cwd=tmp_path)
 
-    assert str(site) in where and (site / "marl_replay/py.typed").exists() and "greedy" in trained
-    assert mr.__version__ in call(tmp_path / "env/bin/marl-replay", "--version", cwd=tmp_path)
+    assert str(site) in where and "greedy" in trained
+
+
+def test_the_sdist_has_all_of_the_source_and_its_tests_run(built, tmp_path):
+    def files(folder):
+        names = {file.relative_to(folder) for file in folder.rglob("*") if file.is_file()}
+        return {name for name in names if name.parts[0] not in OUTPUT and not name.parts[0].endswith(".egg-info")}
+
+    shutil.unpack_archive(*built.glob("*.tar.gz"), tmp_path, filter="data")
+    (unpacked,) = tmp_path.iterdir()
+
+    assert files(built / "source") - files(unpacked) == set()
+    call(sys.executable, "-m", "pytest", "-q", "-k", "test_tutorial or test_format or test_links", cwd=unpacked)

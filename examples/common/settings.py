@@ -58,7 +58,7 @@ def restored(kind: type[Args], settings: dict[str, Any], folder: Path) -> Args:
 
 def read_args(kind: type[Args], flags: list[str] | None = None, program: str | None = None) -> Args:
     """The command line's flags, and with `--resume` those of the run beneath them."""
-    description = sys.modules[kind.__module__].__doc__
+    description = (sys.modules[kind.__module__].__doc__ or "").partition("\n")[0]
     args = tyro.cli(kind, args=flags, prog=program, description=description)
     if not args.resume:
         return args

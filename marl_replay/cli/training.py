@@ -24,7 +24,7 @@ def add_commands(commands: "argparse._SubParsersAction") -> None:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     train.add_argument("example", type=_example_name, choices=sorted(_EXAMPLES), metavar="EXAMPLE")
-    train.add_argument("flags", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    train.add_argument("flags", nargs=argparse.REMAINDER, help=argparse.SUPPRESS).required = False
     train.set_defaults(run=_train, shows_traceback=True)
 
     watch = commands.add_parser("watch", help="play the trained agents of a run")

@@ -15,8 +15,9 @@ STEPS = 5
 class Doors:
     """Doors are numbered from `start`. The one after the right one is locked."""
 
+    metadata = {"name": "doors", "render_modes": ["rgb_array"], "render_fps": 50}  # noqa: RUF012
+
     def __init__(self, render_mode=None, start=0):
-        self.metadata = {"name": "doors", "render_modes": ["rgb_array"], "render_fps": 50}
         self.render_mode = render_mode
         self.choices = spaces.Discrete(DOORS, start=start)
         self.seen = spaces.Dict(door=spaces.Discrete(DOORS), clock=spaces.Box(0, 1, (1,), np.float64))
@@ -165,7 +166,7 @@ class Dials(Continuous):
 class WithWindow(Single):
     def __init__(self, **options):
         super().__init__(**options)
-        self.metadata["render_modes"] = ["human", "rgb_array"]
+        self.metadata = {**self.metadata, "render_modes": ["human", "rgb_array"]}
 
     def render(self):
         print(f"{self.render_mode} at {self.time}")
@@ -177,6 +178,3 @@ def without_render_mode():
 
 def vector():
     return gymnasium.make_vec("CartPole-v1", 2)
-
-
-gymnasium.register("Doors-v0", Single)

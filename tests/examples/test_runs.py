@@ -10,6 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import gymnasium
 import numpy as np
 import pygame
 import pytest
@@ -36,8 +37,10 @@ def refusal(line):
 @pytest.fixture
 def my_doors(tmp_path):
     """A module in the working folder."""
-    (tmp_path / "my_doors.py").write_text(f"from {OWN} import Single as MyDoors")
+    lines = ["import gymnasium", f"from {OWN} import Single as MyDoors", "gymnasium.register('Doors-v0', MyDoors)"]
+    (tmp_path / "my_doors.py").write_text("\n".join(lines))
     yield
+    gymnasium.registry.pop("Doors-v0", None)
     sys.modules.pop("my_doors", None)
 
 
@@ -48,7 +51,7 @@ def test_an_environment_is_found_in_the_working_folder_and_again_from_another(en
     path_before = list(sys.path)
     assert main(["train", *brief(f"idqn --env {env}")]) == 0
     (folder,) = (tmp_path / "runs").iterdir()
-    del sys.modules["my_doors"]
+    del sys.modules["my_doors"], gymnasium.registry["Doors-v0"]
     sys.path[:] = path_before
     (tmp_path / "another").mkdir()
     monkeypatch.chdir(tmp_path / "another")
@@ -228,7 +231,9 @@ def test_a_resumed_run_has_all_that_was_saved_and_goes_on(example):
 
     command(f"train {example} --resume")
     unchanged = torch.load(folder / "learners.pt")
-    assert is_equal(unchanged["parts"][0], before["parts"][0]) and results(folder)["greedy"] == result["greedy"]
+    for then, now in zip(before["parts"], unchanged["parts"], strict=True):
+        assert "version" in now or is_equal(then, now)  # A sampler's state has that key, and counts the new reset.
+    assert results(folder)["greedy"] == result["greedy"]
 
     command(f"train {example} --resume {steps} 200")
     after = torch.load(folder / "learners.pt")
