@@ -23,16 +23,59 @@ class _Size:
 
 
 class Batch:
-    """Steps drawn from a store, as NumPy arrays or torch tensors. docs/semantics.md defines each field.
+    """Steps drawn from a store, as NumPy arrays or torch tensors. Samplers make batches.
 
     Leading axes are `[B]` or `[A, B]`, then `[time]` for sequences, episodes and rollouts. A field that does not apply
     is None. One whose shape or dtype differs between the agents is read through `batch[agent]`. A batch from a
     sampler shares no memory with the store or another batch, and no field with another.
 
     Fields can be assigned, and every method then sees the new value. There is no `len`, because NumPy would take
-    a batch for a sequence: `size` is `B`, or None for the `latest()` of one lane.
+    a batch for a sequence.
 
-    Example:
+    Below, a draw is step `t` of a life, and its window has `m` steps, at most `n_step`. docs/semantics.md#fields
+    defines each field exactly.
+
+    Attributes:
+        size (int | None): `B`, or None for the `latest()` of one lane.
+        obs: the observation at `t`. With `history`, an axis of frames, oldest first.
+        action: the action taken on it.
+        reward: float32, the discounted sum of the window's rewards.
+        next_obs: `obs` as it is at `t + m`.
+        terminated: whether the window's last step ended the life by termination.
+        truncated: whether it ended the life by truncation.
+        discount: float32, 0 after a termination, otherwise `gamma**m`.
+        return_to_go: with that option, the discounted rewards to the end of the life, as far as recorded.
+        action_mask: the legal actions at `t`, if the store has masks.
+        next_action_mask: those at `t + m`.
+        prev_action: with that option, the action before `t`, flattened as float32; zeros at a life's start.
+        next_prev_action: the action before `t + m`.
+        state: the global state at `t`, if it is recorded.
+        next_state: that at `t + m`.
+        extras: a dict of the declared fields of step `t`.
+        index: int64, a name for the step that is never used again.
+        lane: int64, shaped like `index`: the step's lane.
+        source: in a batch of a `Mix`, the position of the draw's sampler.
+        t: int32, the steps since the life began.
+        window: int32, `m`.
+        weight: float32 importance weights, with priorities or a selector that gives them.
+        agent_index: for a list of agents, the position in that list.
+        relabeled: with `hindsight`, whether the draw has a new goal.
+        alive: in a joint batch, whether the agent acted at `t`. In `latest()`, whether its life is open.
+        next_alive: in a joint batch, whether it has an observation at `t + m`, and did not terminate there.
+        team_discount: in a joint batch, `gamma**m` if anyone is `next_alive`, else 0. It has no agent axis.
+        valid: with a time axis, the real steps. The rest are padding.
+        first: with a time axis, a life's first step.
+        team_first: in a joint batch with a time axis, the team's first step of an episode.
+        trajectory: of sequences and episodes with `n_step=1`, a batch of the inputs over one more position. Unroll a
+            target network over it.
+        delayed_obs: with `delay=d`, `obs` as it is at `max(t - d, 0)`.
+        next_delayed_obs: the same for `t + m`.
+        recent_actions: with `delay=d`, the `d` actions before `t`; zeros before a life's start.
+        next_recent_actions: the same for `t + m`.
+        augmented_obs: `delayed_obs` and then `recent_actions`, as one float32 vector.
+        next_augmented_obs: the same for `t + m`.
+
+    Examples:
         >>> batch = mr.JointSampler(store).all()
         >>> batch.reward = batch.reward * 10
         >>> batch.take([0, 2])["b"].reward.tolist()
@@ -93,26 +136,42 @@ class Batch:
     # Parts and wholes
 
     def __getitem__(self, agents: Agent | list[Any]) -> "Batch":
-        """One agent's part, by name, without the agent axis. Of a pooled batch, that agent's draws.
+        """`batch[agent]` is one agent's part, without the agent axis. Of a pooled batch, that agent's draws.
 
         A `list` of names gives copies of those agents' parts, in that order, with an agent axis. Windows stay as
         they were drawn, and `team_discount` is 0 where none of them is `next_alive`.
+
+        Examples:
+            >>> batch = mr.JointSampler(store).all()
+            >>> batch["b"].obs.shape, batch[["b"]].obs.shape
+            ((3,), (1, 3))
         """
         if isinstance(agents, list):
             return Batch(parts.of_agents(self._values, agents))
         return Batch(parts.of_agent(self._values, agents))
 
     def take(self, draws: Any) -> "Batch":
-        """A new batch with copies of these draws: integers, a slice, or a bool mask over `B`."""
+        """A new batch with copies of these draws: integers, a slice, or a bool mask over `B`.
+
+        Examples:
+            >>> batch = mr.AgentSampler(store, "a").all()
+            >>> batch.take(batch.reward > 1).obs.tolist()
+            [1, 2]
+        """
         return Batch(parts.take(self._values, draws))
 
     def replace(self, **fields: Tree) -> "Batch":
         """A new batch with these fields changed. It shares the other arrays with this one, which stays as it is.
 
-        With an agent axis, `obs={agent: x}` changes those agents' parts.
+        With an agent axis, `obs={agent: x}` changes those agents' parts. See docs/sampling.md#changing-a-batch.
 
         Raises:
             ValueError: a value does not begin with the batch's axes.
+
+        Examples:
+            >>> batch = mr.AgentSampler(store, "a").all()
+            >>> batch.replace(reward=-batch.reward).reward.tolist(), batch.reward.tolist()
+            ([-1.0, -2.0, -3.0], [1.0, 2.0, 3.0])
         """
         changes = {name: _unwrapped(value) for name, value in fields.items()}
         return self._with_attributes(assigning.replaced(self._values, changes), lambda value: value)
@@ -125,6 +184,11 @@ class Batch:
 
         Raises:
             ValueError: the batches differ in anything else. The message names it.
+
+        Examples:
+            >>> batch = mr.AgentSampler(store, "a").all()
+            >>> mr.Batch.concatenate([batch, batch.take([0])]).obs.tolist()
+            [0, 1, 2, 0]
         """
         return Batch(joining.concatenate([values_of(batch) for batch in batches]))
 
@@ -135,13 +199,14 @@ class Batch:
 
         Args:
             size: the steps of a part, or with `chunk` the pieces. An epoch's last part may have fewer.
+            epochs: how many passes to make.
             chunk: cut each lane into pieces of so many positions, which are the parts' time axis. A lane's last piece
                 is padded, and empty ones are dropped. Without it, the parts have no time axis.
             seed: of the order. Without it, each call gives a new order, which follows from the sampler's seed.
-            extras: arrays that go along in `extras`. Each begins with the shape of `reward`, or is shaped exactly
+            **extras: arrays that go along in `extras`. Each begins with the shape of `reward`, or is shaped exactly
                 like `team_discount` and stays the team's.
 
-        Example:
+        Examples:
             >>> batch = mr.AgentSampler(store, "a").rollout()
             >>> [part.extras["double"].shape for part in batch.minibatches(2, double=2 * batch.reward)]
             [(2,), (1,)]
@@ -155,11 +220,23 @@ class Batch:
 
         It is flattened as Gymnasium does, so discrete values are one-hot. The frames of a history follow each
         other, oldest first. An absent agent, and a position that is not `valid`, are zeros.
+
+        Examples:
+            >>> mr.AgentSampler(store, "a").all().vector("action").tolist()
+            [[1.0, 0.0, 0.0], [0.0, 1.0, 0.0], [0.0, 0.0, 1.0]]
         """
         return _shown(f"vector({field!r})", vectors.vector(self._values, self._checked_field(field)))
 
     def flat(self, field: str) -> Any:
-        """All agents' vectors of a joint batch's field side by side: float32 `[B, total]`, or `[B, time, total]`."""
+        """All agents' vectors of a joint batch's field side by side: float32 `[B, total]`, or `[B, time, total]`.
+
+        Raises:
+            ValueError: this is not a whole batch of a `JointSampler`, or it lacks the field.
+
+        Examples:
+            >>> mr.JointSampler(store).all().flat("action")[1].tolist()  # Both agents took action 1 of 3.
+            [0.0, 1.0, 0.0, 0.0, 1.0, 0.0]
+        """
         layout = self._values.layout
         if not (layout.joint and layout.agent_axis):
             raise ValueError("flat joins the agents of one moment, so it needs a whole batch of a JointSampler.")
@@ -171,7 +248,13 @@ class Batch:
         return name
 
     def to_dict(self) -> dict[str, Any]:
-        """The fields that apply, without `trajectory`, as a pytree. One that differs between agents is by agent."""
+        """The fields that apply, without `trajectory`, as a pytree. One that differs between agents is by agent.
+
+        Examples:
+            >>> fields = mr.AgentSampler(store, "a").all().to_dict()
+            >>> fields["obs"].tolist(), "weight" in fields
+            ([0, 1, 2], False)
+        """
         found = {name: self._values[name] for name in _VALUE_FIELDS}
         return {name: map_tree(lambda leaf: leaf, value) for name, value in found.items() if value is not None}
 
@@ -185,13 +268,25 @@ class Batch:
 
         With `n_step`, `steps_to_next_obs` has each window's length, to which TorchRL's TD(0) target raises its
         gamma. It looks at the root. An independent batch with several groups has it only under each group's key.
+
+        It needs the extra `tensordict`. See docs/trainers.md#torchrls-losses-without-the-adapter.
+
+        Examples:
+            >>> data = mr.JointSampler(store).all().to_tensordict({"team": ["a", "b"]})
+            >>> data["team", "action"].tolist()  # [B, agents]
+            [[0, 0], [1, 1], [2, 2]]
         """
         return tensordict.to_tensordict(self._values, groups)
 
     # Moving
 
     def to(self, device: Any) -> "Batch":
-        """This batch as tensors on a torch device, moved in one transfer. It shares memory where torch would."""
+        """This batch as tensors on a torch device, moved in one transfer. It shares memory where torch would.
+
+        Examples:
+            >>> mr.AgentSampler(store, "a").all().to("cpu").reward
+            tensor([1., 2., 3.])
+        """
         target = Device(device)
 
         def move(leaf: Any) -> Any:

@@ -27,8 +27,9 @@ class Normalize:
 
     Args:
         moments: `(mean, std)` for all agents, or a dict of those by agent, as `sampler.moments()` gives them.
+        epsilon: it is added to `std`, so that a constant value is not divided by 0.
 
-    Example:
+    Examples:
         >>> obs = np.float32([[10], [30]])
         >>> sampler = mr.AgentSampler(mr.Store.from_arrays(obs, obs / 7, [0, 0], [0, 1]))
         >>> sampler.transform = mr.Normalize(sampler.moments(), epsilon=0)
@@ -51,6 +52,7 @@ class Normalize:
         return f"Normalize(epsilon={self._epsilon:g})"
 
     def __call__(self, batch: Batch) -> Batch:
+        """A new batch with `obs`, `next_obs`, `delayed_obs` and `next_delayed_obs` standardised."""
         values = values_of(batch)
         changes = {}
         for name in _OBSERVATIONS:

@@ -26,6 +26,7 @@ def lambda_return(
 
     `goes_on[t]` says that position `t+1` holds the next step of the same life. So a time limit bootstraps from the
     final observation, a death does not, and nothing flows between episodes.
+    See docs/on-policy.md#advantages-and-minibatches.
 
     Args:
         next_value: the value of `next_obs`, shaped like `reward`. It is ignored where the discount is 0. On a joint
@@ -40,7 +41,7 @@ def lambda_return(
         float32 without gradient, an array or a tensor as `next_value` is. It is 0 in padding and for an agent that is
         not `alive`, whatever the values are there.
 
-    Example:
+    Examples:
         >>> batch = mr.AgentSampler(store, "a", gamma=0.5).rollout()  # The rewards are 1, 2 and 3.
         >>> mr.lambda_return(batch, np.full((1, 3), 10), lam=1).tolist()
         [[4.0, 6.0, 8.0]]
@@ -60,7 +61,10 @@ def gae(
 
         A[t] = reward[t] + discount[t] * next_value[t] - value[t] + goes_on[t] * discount[t] * lam * A[t+1]
 
-    Example:
+    Returns:
+        float32 without gradient, shaped like the values. It is 0 in padding and for an agent that is not `alive`.
+
+    Examples:
         >>> batch = mr.AgentSampler(store, "a", gamma=0.5).rollout()  # The rewards are 1, 2 and 3.
         >>> value = np.full((1, 3), 10)
         >>> mr.gae(batch, value, value, lam=1).tolist()

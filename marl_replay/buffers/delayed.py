@@ -19,6 +19,22 @@ class DelayedBuffer(Adapter):
     """An augmented state is a late state followed by the `delayed_steps` actions since.
 
     Pushes need not follow each other, so each row keeps its augmented and next states as extras.
+
+    Args:
+        device: the torch device of its batches.
+        capacity: the pushes to keep.
+        seed: without it, one is drawn from NumPy's global generator.
+
+    Attributes:
+        store (Store): what holds the steps.
+
+    Examples:
+        >>> from marl_replay.buffers import DelayedBuffer
+        >>> memory = DelayedBuffer(1, state_dim=1, action_dim=1, device="cpu", capacity=100)
+        >>> memory.push([10, 0], [11], [1], 0.5, [11, 1], [12], False)
+        >>> augmented, actions, rewards, *_ = memory.sample(1)
+        >>> augmented.tolist(), rewards.tolist()
+        ([[10.0, 0.0]], [[0.5]])
     """
 
     _gives_tensors = True
@@ -53,7 +69,14 @@ class DelayedBuffer(Adapter):
     def from_store(
         cls, store: Store, agent: Agent | None, delayed_steps: int, device: Any = "cpu", *, seed: int | None = None
     ) -> Self:
-        """Build the augmented states from one agent's plain recording. Discrete values are one-hot."""
+        """Build the augmented states from one agent's plain recording. Discrete values are one-hot.
+
+        Examples:
+            >>> from marl_replay.buffers import DelayedBuffer
+            >>> augmented, *_ = DelayedBuffer.from_store(store, "a", delayed_steps=2).sample(32)
+            >>> augmented.shape  # One of 9 observations, and twice one of 3 actions.
+            torch.Size([32, 15])
+        """
         buffer: Self = cls._reading(store)
         buffer._sampler = AgentSampler(store, agent, delay=delayed_steps, seed=draw_seed(seed))
         buffer.capacity = store.capacity
@@ -67,10 +90,12 @@ class DelayedBuffer(Adapter):
 
     @property
     def size(self) -> int:
+        """The steps that can be drawn."""
         return len(self._sampler)
 
     @property
     def position(self) -> int:
+        """The steps ever added, modulo `capacity`."""
         return self.store.total_steps % self.capacity
 
     def push(
@@ -83,6 +108,11 @@ class DelayedBuffer(Adapter):
         next_state: Any,
         done: Any,
     ) -> None:
+        """Add one step, as float32. An augmented state has `state_dim + delayed_steps * action_dim` numbers.
+
+        Raises:
+            ValueError: a shape is wrong, or the action or the reward is not finite. Nothing was stored.
+        """
         self._check_own()
         before, state, action, reward, after, next_state, done = self._check(
             (augmented_state, state, action, reward, next_augmented_state, next_state, done)
@@ -97,7 +127,10 @@ class DelayedBuffer(Adapter):
         self.store.add_batch({ONLY_AGENT: action}, _NOTHING_SEEN, reward, _NEVER, _NEVER, extras={ONLY_AGENT: extras})
 
     def sample(self, batch_size: int) -> tuple[Any, ...]:
-        """`(augmented_states, actions, rewards, next_augmented_states, dones, states, next_states)`."""
+        """`(augmented_states, actions, rewards, next_augmented_states, dones, states, next_states)`.
+
+        Each is a float32 tensor `[B, ...]` on `device`. `rewards` and `dones` are `[B, 1]`.
+        """
         batch = self._sampler.sample(batch_size)
         if self._own:
             names = ("augmented_state", "next_augmented_state", "done", "state", "next_state")

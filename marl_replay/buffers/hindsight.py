@@ -38,7 +38,27 @@ class _Sizes(NamedTuple):
 class HindsightBuffer(Adapter):
     """`max_size // timestamps` episodes of `timestamps` steps, as float64, one to a lane. Safe across threads.
 
-    `sampler(episodes, batch_size)` draws from them; `hindsight_sampler` makes one.
+    Args:
+        nS: the size of an observation.
+        nA: the size of an action.
+        nG: the size of a goal.
+        sampler: `sampler(episodes, batch_size)` draws from the episodes. `hindsight_sampler` makes one.
+        per: keep a priority for each step.
+        seed: without it, one is drawn from NumPy's global generator.
+
+    Attributes:
+        store (Store): what holds the steps.
+        size (int): the episodes that fit. For a recording, its capacity in rows.
+
+    Examples:
+        >>> from marl_replay.buffers import HindsightBuffer, hindsight_sampler
+        >>> sampler = hindsight_sampler(lambda achieved, goal, _: 1.0 * (achieved == goal), ratio=1)
+        >>> memory = HindsightBuffer(100, nS=1, nA=1, nG=1, timestamps=1, sampler=sampler, per=False)
+        >>> seen = [[[0], [1]]]  # One episode, whose only step reaches 1. Its goal was 8.
+        >>> memory.store_transitions([seen, seen, [[[8]]], [[[0.5]]]])
+        >>> batch = memory.sample_buffer(1)
+        >>> batch["goal"].tolist(), batch["reward"].tolist()
+        ([[1.0]], [[1.0]])
     """
 
     _sampler: AgentSampler
@@ -85,7 +105,17 @@ class HindsightBuffer(Adapter):
         ratio: float = 0.8,
         seed: int | None = None,
     ) -> Self:
-        """Relabel one agent's recording, whose episodes may have any length."""
+        """Relabel one agent's recording, whose episodes may have any length. The options are those of `mr.Hindsight`.
+
+        Examples:
+            >>> from marl_replay.buffers import HindsightBuffer
+            >>> obs = {"achieved_goal": np.float32([[0]]), "desired_goal": np.float32([[8]])}
+            >>> next_obs = obs | {"achieved_goal": np.float32([[1]])}
+            >>> store = mr.Store.from_arrays(obs, [[0.5]], [0], [True], next_obs=next_obs)
+            >>> reward = lambda achieved, goal, _: 1.0 * (achieved == goal).all(-1)
+            >>> HindsightBuffer.from_store(store, None, reward, ratio=1).sample_buffer(1)["goal"].tolist()
+            [[1.0]]
+        """
         buffer: Self = cls._reading(store)
         hindsight = Hindsight(reward_fn, strategy=strategy, ratio=ratio)
         buffer._sampler = AgentSampler(store, agent, hindsight=hindsight, seed=draw_seed(seed))
@@ -100,6 +130,7 @@ class HindsightBuffer(Adapter):
 
     @property
     def maxsize(self) -> int:
+        """`max_size`. For a recording, its capacity."""
         return self._sizes.maxsize
 
     @property
@@ -109,14 +140,17 @@ class HindsightBuffer(Adapter):
 
     @property
     def nS(self) -> int:
+        """The size of an observation."""
         return self._sizes.state
 
     @property
     def nA(self) -> int:
+        """The size of an action."""
         return self._sizes.action
 
     @property
     def nG(self) -> int:
+        """The size of a goal."""
         return self._sizes.goal
 
     @property
@@ -144,7 +178,11 @@ class HindsightBuffer(Adapter):
         return views if self._priority is None else {**views, "priority": self._priority}
 
     def store_transitions(self, transition: Any) -> None:
-        """Add `(observation, achieved_goal, goal, actions)`, and priorities with `per`, each `[E, time, ...]`."""
+        """Add `(observation, achieved_goal, goal, actions)`, and priorities with `per`, each `[E, time, ...]`.
+
+        `time` is `timestamps + 1` for the first two, and `timestamps` for the rest. In a full buffer, they replace
+        episodes at random.
+        """
         self._check_own()
         if len(transition) != len(self._specs):
             raise ValueError(f"transition must be ({', '.join(self._specs)}), but has {len(transition)} parts.")
@@ -172,6 +210,13 @@ class HindsightBuffer(Adapter):
             self._filled += fresh
 
     def sample_buffer(self, batch_size: int) -> Any:
+        """What `sampler(episodes, batch_size)` returns. From a recording, a dict of relabelled float64 `[B, ...]`.
+
+        `episodes` has the held part of `buffer`, and also "observation_next" and "achieved_goal_next".
+
+        Raises:
+            NotEnoughData: there is nothing to draw.
+        """
         if not self._own:
             return self._relabelled(batch_size)
         with self.store.rings.adapter_lock:  # Held while the callback runs, so that no episode changes under it.
@@ -202,6 +247,21 @@ def hindsight_sampler(
     """A callback for `HindsightBuffer`: every key at `[episode, t]`, with `goal` relabelled, and `reward` `[B, 1]`.
 
     If the episodes have a `priority`, steps are drawn in proportion to it.
+
+    Args:
+        reward_fn: `(achieved_goal, goal, None) -> [N]` or `[N, 1]`.
+        strategy: as for `mr.Hindsight`.
+        ratio: as for `mr.Hindsight`.
+        seed: without it, one is drawn from NumPy's global generator.
+
+    Examples:
+        >>> from marl_replay.buffers import hindsight_sampler
+        >>> sample = hindsight_sampler(lambda achieved, goal, _: 1.0 * (achieved == goal), ratio=1)
+        >>> achieved = np.array([[[0], [1]]])  # One episode, whose only step reaches 1.
+        >>> episodes = {"achieved_goal": achieved, "achieved_goal_next": achieved[:, 1:]}
+        >>> episodes.update(goal=np.array([[[8]]]), actions=np.zeros((1, 1, 1)))
+        >>> sample(episodes, 2)["goal"].tolist()
+        [[1], [1]]
     """
 
     def flat_reward(achieved_goal: np.ndarray, goal: np.ndarray, extras: None) -> np.ndarray:

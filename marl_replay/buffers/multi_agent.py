@@ -17,9 +17,30 @@ _FLAGS = (np.zeros(1, bool), np.ones(1, bool))
 
 
 class MultiAgentBuffer(Adapter):
-    """`agents` agents that step together. Frames are cast to `dtype` as NumPy's assignment casts them.
+    """Frames of agents that step together, read with a history.
 
     An episode ends when all flags of a step are true, or at `end_episode()`. Until then a flag is plain data.
+
+    Args:
+        max_size: the frames to keep for each agent.
+        state_shape: of one frame.
+        history_len: the frames of one state.
+        agents: how many they are.
+        dtype: frames are cast to it, as NumPy's assignment casts them.
+        seed: without it, one is drawn from NumPy's global generator.
+
+    Attributes:
+        store (Store): what holds the steps.
+
+    Examples:
+        >>> from marl_replay.buffers import MultiAgentBuffer
+        >>> memory = MultiAgentBuffer(100, state_shape=(), history_len=2, agents=2)
+        >>> row = memory.append_obs([1, 2])
+        >>> memory.append_effect((row, None, [0, 1], [0.5, 0.5], [False, False]))
+        >>> row = memory.append_obs([3, 4])
+        >>> states, actions, rewards, next_states, terminals = memory.sample(1)
+        >>> states.tolist(), next_states.tolist()  # [B, agents, history]
+        ([[[0, 1], [0, 2]]], [[[1, 3], [2, 4]]])
     """
 
     def __init__(
@@ -55,7 +76,13 @@ class MultiAgentBuffer(Adapter):
 
     @classmethod
     def from_store(cls, store: Store, history_len: int, *, seed: int | None = None) -> Self:
-        """Read all agents of a recording. An absent agent has zero frames, and `terminals` true."""
+        """Read all agents of a recording. An absent agent has zero frames, and `terminals` true.
+
+        Examples:
+            >>> from marl_replay.buffers import MultiAgentBuffer
+            >>> MultiAgentBuffer.from_store(store, history_len=3).recent_state().tolist()
+            [[1, 2, 3], [1, 2, 3]]
+        """
         if len(store.groups) > 1:
             raise ValueError("MultiAgentBuffer stacks its agents, so they need equal shapes. Use mr.JointSampler.")
         buffer: Self = cls._reading(store)
@@ -87,7 +114,11 @@ class MultiAgentBuffer(Adapter):
         return self._effect is not None and 0 not in self._effect[2].tobytes()
 
     def append_effect(self, effect: Any) -> None:
-        """Complete the newest frame's step with `(index, obs, actions, rewards, terminals)`."""
+        """Complete the newest frame's step with `(index, obs, actions, rewards, terminals)`.
+
+        `index` is what `append_obs` returned, `obs` is not read, and the others are `[A]`. The step can be drawn once
+        the next frame has come.
+        """
         self._check_own()
         index, _, *parts = effect
         head = self._cursor("head")
@@ -163,6 +194,7 @@ class MultiAgentBuffer(Adapter):
         return Fetcher(team.drawable, team.random, layout, team.options, is_listed=False)
 
     def __len__(self) -> int:
+        """The frames held for each agent."""
         return int(self.store.rings.rows_held[:, 0].sum())
 
     def __str__(self) -> str:
@@ -175,16 +207,20 @@ class MultiAgentBuffer(Adapter):
 
     @property
     def state(self) -> np.ndarray:
+        """A read-only view `[A, max_size, *state_shape]` of the frames."""
         return self.store.obs
 
     @property
     def action(self) -> np.ndarray:
+        """A read-only view `[A, max_size]` of the actions."""
         return self.store.action
 
     @property
     def reward(self) -> np.ndarray:
+        """A read-only view `[A, max_size]` of the rewards."""
         return self.store.reward
 
     @property
     def isOver(self) -> np.ndarray:
+        """A read-only view `[A, max_size]` of the flags. Of a recording, they are `terminated`."""
         return field_view(self.store.rings, "extras", 0)["is_over"] if self._own else self.store.terminated

@@ -22,6 +22,24 @@ class NStepBuffer(Adapter):
     """`num_processes` environments that step together and reset themselves. Torch in, torch out, float32.
 
     They are agents of one lane with one endless life; the masks that mark episode ends are an extra.
+
+    Args:
+        buffer_size: the rows for each process.
+        replay_initial: the steps to insert before `get_batch` gives anything.
+        num_processes: `P`.
+        seed: without it, one is drawn from NumPy's global generator.
+
+    Attributes:
+        store (Store): what holds the steps.
+
+    Examples:
+        >>> from marl_replay.buffers import NStepBuffer
+        >>> memory = NStepBuffer(100, replay_initial=0, num_processes=1, obs_size=1, act_size=1)
+        >>> memory.insert([[11]], [[0]], reward=[1], mask=[1])
+        >>> memory.insert([[12]], [[0]], reward=[2], mask=[1])
+        >>> batch = memory.get_batch(1, num_steps=2)
+        >>> batch["obs_batch"].tolist(), batch["reward_batch"].tolist()
+        ([[[0.0]], [[11.0]], [[12.0]]], [[1.0], [2.0]])
     """
 
     _gives_tensors = True
@@ -66,13 +84,18 @@ class NStepBuffer(Adapter):
         """Read one agent of a recording as one process. Discrete values are one-hot.
 
         A window may run into a termination, after which all is zeros, but never past a truncation.
+
+        Examples:
+            >>> from marl_replay.buffers import NStepBuffer
+            >>> NStepBuffer.from_store(store, "a").get_batch(1, num_steps=3)["reward_batch"].tolist()
+            [[1.0], [2.0], [3.0]]
         """
         buffer: Self = cls._reading(store)
         buffer._read(AgentSampler(store, agent), replay_initial, seed)
         return buffer
 
     def to(self, device: Any) -> Self:
-        """Choose where batches arrive, and move the buffer's own rows there. `store` is then a new one."""
+        """Choose where batches arrive, and move the buffer's own rows there. If they move, `store` is a new one."""
         target = Device(device)
         if self._own:
             self._move_rows(None if target.on_host or lacks_float64(target.device) else target.name)
@@ -102,7 +125,15 @@ class NStepBuffer(Adapter):
         self._oldest_mask = overwritten
 
     def get_batch(self, batch_size: int, num_steps: int) -> dict[str, Any]:
-        """Whole windows of `num_steps` steps, time first. Draw `b` fills the columns `b * P` to `(b + 1) * P`."""
+        """Whole windows of `num_steps` steps, time first. Draw `b` fills the columns `b * P` to `(b + 1) * P`.
+
+        Returns:
+            "obs_batch" `[num_steps + 1, B * P, obs_size]`, "action_batch" `[num_steps, B * P, act_size]`, and
+            "reward_batch" and "mask_batch" `[num_steps, B * P]`.
+
+        Raises:
+            NotEnoughData: there is no whole window, or fewer than `replay_initial` steps were added.
+        """
         size = whole_number("batch_size", batch_size, 1)
         steps = whole_number("num_steps", num_steps, 1)
         own = parts_of(self._sampler)
@@ -170,6 +201,7 @@ class NStepBuffer(Adapter):
 
     @property
     def is_full(self) -> bool:
+        """Whether a row has been overwritten."""
         return self._cursor("tail", self._sampler.agents[0]) > 0
 
     def _tensor(self, array: Any) -> Any:
@@ -197,6 +229,7 @@ class NStepBuffer(Adapter):
 
     @property
     def actions(self) -> Any:
+        """`[buffer_size, P, act_size]`. Do not write to it."""
         if self._own:
             return self._tensor(self.store.action)
         space = self.store.action_spaces[self._sampler.agents[0]]
@@ -204,6 +237,7 @@ class NStepBuffer(Adapter):
 
     @property
     def rewards(self) -> Any:
+        """`[buffer_size, P]`. Do not write to it."""
         return self._tensor(self.store.reward if self._own else self._recorded(lambda group: group.reward)[None].copy())
 
     @property

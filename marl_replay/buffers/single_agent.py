@@ -13,7 +13,27 @@ from marl_replay.store import Group, Store, add_chained
 
 
 class SingleAgentBuffer(Adapter):
-    """`dimO` and `dimA` are a size or a shape. Observations are stored in `dtype`."""
+    """One agent's ring of steps, as DDPG-style learners use it.
+
+    Args:
+        size: the rows of the ring.
+        dimO: the size or the shape of an observation.
+        dimA: the size or the shape of an action.
+        dtype: observations are stored in it.
+        seed: without it, one is drawn from NumPy's global generator.
+
+    Attributes:
+        store (Store): what holds the steps.
+
+    Examples:
+        >>> from marl_replay.buffers import SingleAgentBuffer
+        >>> memory = SingleAgentBuffer(100, dimO=1, dimA=1)
+        >>> memory.enqueue([10], False, [0.5], 1.0)
+        >>> memory.enqueue([11], False, [0.5], 2.0)
+        >>> o, a, r, t, o2, info = memory.minibatch(1)
+        >>> o.tolist(), r.tolist(), o2.tolist()
+        ([[10.0]], [1.0], [[11.0]])
+    """
 
     def __init__(self, size: float, dimO: Any, dimA: Any, dtype: Any = np.float32, *, seed: int | None = None) -> None:
         observation_shape = shape_of("dimO", dimO)
@@ -35,7 +55,14 @@ class SingleAgentBuffer(Adapter):
 
     @classmethod
     def from_store(cls, store: Store, agent: Agent | None = None, *, seed: int | None = None) -> Self:
-        """Read one agent of a recording. `t` is `terminated`, so a time limit bootstraps."""
+        """Read one agent of a recording. `t` is `terminated`, so a time limit bootstraps.
+
+        Examples:
+            >>> from marl_replay.buffers import SingleAgentBuffer
+            >>> o, a, r, t, o2, info = SingleAgentBuffer.from_store(store, "a").minibatch(4)
+            >>> (o2 - o).tolist()
+            [1, 1, 1, 1]
+        """
         buffer: Self = cls._reading(store)
         buffer._sampler = AgentSampler(store, agent, seed=draw_seed(seed))
         buffer._infos = {}
@@ -44,6 +71,7 @@ class SingleAgentBuffer(Adapter):
 
     @property
     def size(self) -> int:
+        """The rows of the ring."""
         return self.store.capacity
 
     @property
@@ -59,23 +87,27 @@ class SingleAgentBuffer(Adapter):
 
     @property
     def observations(self) -> Tree:
-        """`[size, *dimO]`, with the newest in row `i`. It is read-only, as are the next four."""
+        """`[size, *dimO]`, with the newest in row `i`. It is read-only, and may be a copy."""
         return self._shown(lambda group: group.obs)
 
     @property
     def actions(self) -> Tree:
+        """`[size, *dimA]`, in the rows of `observations`. It is read-only, and may be a copy."""
         return self._shown(lambda group: group.action, part_of_last=2)
 
     @property
     def rewards(self) -> np.ndarray:
+        """`[size]`, in the rows of `observations`. It is read-only, and may be a copy."""
         return self._shown(lambda group: group.reward, part_of_last=3)
 
     @property
     def terminals(self) -> np.ndarray:
+        """`[size]` bool, in the rows of `observations`. It is read-only, and may be a copy."""
         return self._shown(lambda group: group.terminated, part_of_last=1)
 
     @property
     def info(self) -> np.ndarray:
+        """`[size]` objects, in the rows of `observations`, and None where none was given. It is a read-only copy."""
         infos = np.empty(self.size, object)
         for row, info in self._infos.items():
             infos[row] = info
@@ -94,7 +126,10 @@ class SingleAgentBuffer(Adapter):
         return rows
 
     def enqueue(self, observation: Any, terminal: Any, action: Any, reward: Any, info: Any = None) -> None:
-        """Add the observation acted on, and whether that step ended the episode."""
+        """Add the observation acted on, and whether that step ended the episode.
+
+        The step can be drawn once the next one has come. `info` is kept beside the store, and is not saved with it.
+        """
         self._check_own()
         last = self._last
         given = self._check((observation, terminal, action, reward), last)
@@ -121,6 +156,7 @@ class SingleAgentBuffer(Adapter):
         return batch.obs, actions, batch.reward, batch.terminated, batch.next_obs, infos
 
     def reset(self) -> None:
+        """Drop all steps. A buffer that reads a recording refuses this."""
         self._check_own()
         self.store.clear()
         self._last = None

@@ -39,6 +39,7 @@ _NBYTES_PER_CALL_AND_SHARD = 2 << 20
 
 def _not_on_ray(name: str) -> Callable[..., NoReturn]:
     def refuse(*_: object, **__: object) -> NoReturn:
+        """This does not work on a `ShardedStore`, and raises `NotImplementedError`."""
         raise NotImplementedError(f"{name} does not work on a ShardedStore. Use Store.load on a shard's checkpoint.")
 
     return refuse
@@ -86,10 +87,12 @@ class _RemoteSampler:
 
     @property
     def agents(self) -> list[Any]:
+        """The agents that it reads."""
         return self._model.agents
 
     @property
     def beta(self) -> float:
+        """The exponent of the importance weights. It can be set. Only a sampler with `priority` has it."""
         return self._model.beta
 
     @beta.setter
@@ -98,7 +101,7 @@ class _RemoteSampler:
 
     @property
     def transform(self) -> Callable[[Batch], Batch] | None:
-        """It runs in this process, on the whole batch."""
+        """The function that every batch goes through. It runs in this process, on the whole batch, and can be set."""
         return self._model.transform
 
     @transform.setter
@@ -109,18 +112,32 @@ class _RemoteSampler:
         return f"distributed.{self._model!r}"
 
     def __len__(self) -> int:
+        """The drawable steps of the shards that are up; for an `IndependentSampler`, the least over its agents."""
         return int(self._shards.totals("steps").sum(1).min())
 
     def sample(self, batch_size: int) -> Batch:
+        """As `mr.Sampler.sample`. The distribution and the weights are those of one store with all shards' steps."""
         return self._draw("sample", "mass", whole_number("batch_size", batch_size, 1))
 
     def sample_sequences(self, batch_size: int, length: int, *, burn_in: int = 0) -> Batch:
+        """As `mr.Sampler.sample_sequences`.
+
+        Examples:
+            >>> distributed.AgentSampler(service, "a").sample_sequences(4, length=2, burn_in=1).obs.shape
+            (4, 3)
+        """
         batch_size = whole_number("batch_size", batch_size, 1)
         burn_in = whole_number("burn_in", burn_in, 0)
         length = whole_number("length", length, 1)
         return self._draw("sample_sequences", "mass", batch_size, length=length, burn_in=burn_in)
 
     def sample_episodes(self, batch_size: int, *, length: int | None = None, prioritized: bool = False) -> Batch:
+        """As `mr.Sampler.sample_episodes`.
+
+        Examples:
+            >>> distributed.AgentSampler(service, "a").sample_episodes(1).reward.tolist()
+            [[1.0, 2.0, 3.0]]
+        """
         batch_size = whole_number("batch_size", batch_size, 1)
         length = None if length is None else whole_number("length", length, 1)
         if prioritized and not isinstance(self._parts.selection, Prioritized):
@@ -136,6 +153,11 @@ class _RemoteSampler:
         Args:
             per_call: how many batches one call to the shards fetches. By default 8 for each shard, but at most 256,
                 and no more than fit 2 MB a shard.
+
+        Examples:
+            >>> with distributed.AgentSampler(service, "a").prefetch(32, per_call=4) as batches:
+            ...     next(batches).size
+            32
         """
         batch_size = whole_number("batch_size", batch_size, 1)
         per_call = self._batches_per_call(batch_size) if per_call is None else whole_number("per_call", per_call, 1)
@@ -162,7 +184,12 @@ class _RemoteSampler:
                 yield self._as_batch(merged, slice(start, start + batch_size) if per_call > 1 else None)
 
     def on(self, store: Store) -> sampling.Sampler:
-        """An ordinary sampler with these options, on a local store or a collector's writer, for its `latest()`."""
+        """An ordinary sampler with these options, on a local store or a collector's writer, for its `latest()`.
+
+        Examples:
+            >>> distributed.AgentSampler(service, "a", history=2).on(store).latest().obs.tolist()
+            [2, 3]
+        """
         return self._model.on(store)
 
     def _draw(self, method: str, what: str, size: int | None, **arguments: Any) -> Batch:
@@ -183,7 +210,16 @@ class _RemoteSampler:
         return transformed(batch if device is None else batch.to(device), self.transform)
 
     def update_priorities(self, index: Any, errors: Any) -> None:
-        """The next draw counts them, but this does not wait. Steps drawn before a shard's restart are passed over."""
+        """As `mr.Sampler.update_priorities`. The next draw counts them, but this does not wait.
+
+        Steps drawn before a shard's restart are passed over.
+
+        Examples:
+            >>> sampler = distributed.AgentSampler(service, "a", priority=mr.Priority(alpha=1, epsilon=0))
+            >>> sampler.update_priorities(sampler.all().index, [1e-9, 1.0, 1e-9])
+            >>> sampler.sample(4).obs.tolist()
+            [1, 1, 1, 1]
+        """
         selection = self._parts.selection
         if not isinstance(selection, Prioritized):
             raise ValueError(NO_PRIORITIES)
@@ -217,6 +253,11 @@ class _RemoteSampler:
             }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on where `state_dict()` was taken.
+
+        Raises:
+            ValueError: the state is damaged, or of another sampler or number of shards. Nothing was changed.
+        """
         random = np.random.default_rng(0)
         try:
             if len(state["shards"]) != self.store.shards:
@@ -255,7 +296,15 @@ def _saved_forecast(saved: Any, shape: tuple[int, int]) -> Forecast:
 
 
 class AgentSampler(_RemoteSampler):
-    """`marl_replay.AgentSampler` over a `ShardedStore`."""
+    """`mr.AgentSampler` over a `ShardedStore`, with the same options, but no `selector`.
+
+    A shard that is down is left out meanwhile. `get`, `get_sequences`, `can_get`, `indices`, `moments`, `stats`,
+    `priorities`, `rollout` and `write_back` raise `NotImplementedError`. For `latest`, use `on(writer)`.
+
+    Examples:
+        >>> distributed.AgentSampler(service, "a", n_step=2, gamma=0.5).all().reward.tolist()
+        [2.0, 3.5, 3.0]
+    """
 
     _kind = sampling.AgentSampler
 
@@ -268,7 +317,12 @@ class AgentSampler(_RemoteSampler):
 
 
 class IndependentSampler(_RemoteSampler):
-    """`marl_replay.IndependentSampler` over a `ShardedStore`."""
+    """`mr.IndependentSampler` over a `ShardedStore`. It has the methods of `distributed.AgentSampler`, except `all`.
+
+    Examples:
+        >>> distributed.IndependentSampler(service).sample(32).obs.shape
+        (2, 32)
+    """
 
     _kind = sampling.IndependentSampler
 
@@ -277,7 +331,12 @@ class IndependentSampler(_RemoteSampler):
 
 
 class JointSampler(_RemoteSampler):
-    """`marl_replay.JointSampler` over a `ShardedStore`."""
+    """`mr.JointSampler` over a `ShardedStore`. It has the methods of `distributed.AgentSampler`.
+
+    Examples:
+        >>> distributed.JointSampler(service).all().obs.tolist()
+        [[0, 1, 2], [0, 1, 2]]
+    """
 
     _kind = sampling.JointSampler
 

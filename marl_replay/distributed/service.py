@@ -30,9 +30,14 @@ _COUNTS = ("steps", "total_steps", "lost_steps", "repeated_chunks", "takeovers",
 class ShardedStore:
     """Stores in Ray actors. Collector `i` has its own lanes in shard `i % shards`. The handle can be pickled.
 
+    It is also a context manager, which calls `close`.
+
     Args:
+        observation_spaces: as for `Store`.
+        action_spaces: as for `Store`.
         capacity: rows per agent in all, split equally among the collectors' lanes.
-        collectors, shards: how many of each. Every shard needs a collector.
+        collectors: how many write here.
+        shards: how many actors keep the rows. Every shard needs a collector.
         lanes: lanes per collector, for one that steps several environments.
         path: a new directory that all nodes can reach. A shard that dies restarts from what it kept there;
             without a path it restarts empty.
@@ -41,7 +46,19 @@ class ShardedStore:
             next to nothing. They are flushed every `checkpoint_every` seconds.
         timeout: seconds after which a shard that does not answer counts as down.
         actor_options: for Ray's `.options(...)`. By default shards are spread, and reserve no CPU.
-        store_options: `state_space`, `extras`, `turn_based` and `compress`, as for `Store`.
+        **store_options: `state_space`, `extras`, `turn_based` and `compress`, as for `Store`.
+
+    Raises:
+        RuntimeError: Ray has not been started.
+
+    Examples:
+        >>> seen, actions = store.observation_spaces, store.action_spaces
+        >>> with distributed.ShardedStore(seen, actions, capacity=100, collectors=2) as sharded:
+        ...     for collector in range(2):
+        ...         with sharded.writer(collector) as writer:
+        ...             steps = writer.extend(store)
+        ...     len(sharded)
+        6
     """
 
     def __init__(
@@ -73,7 +90,10 @@ class ShardedStore:
     def for_env(
         cls, env: Any, capacity: float, *, state: bool = False, agents: Iterable[Agent] | None = None, **options: Any
     ) -> Self:
-        """A sharded store for collectors that each step an environment like this one."""
+        """A sharded store for collectors that each step an environment like this one.
+
+        `state` and `agents` are as for `Store.for_env`, and `options` are those of `ShardedStore`.
+        """
         observation_spaces, action_spaces, options = store_arguments(env, state, agents, options)
         return cls(observation_spaces, action_spaces, capacity, **options)
 
@@ -90,6 +110,12 @@ class ShardedStore:
         """Start a service from what `save` wrote, or from an earlier service's `path`.
 
         `path` is where this one keeps its own checkpoints. It may be `directory`, and must be if that was `on_disk`.
+
+        Examples:
+            >>> service.save("sharded")
+            >>> with distributed.ShardedStore.load("sharded") as again:
+            ...     len(again)
+            3
         """
         source = as_path(directory)
         schema, body = read_manifest(source, SERVICE)
@@ -151,10 +177,12 @@ class ShardedStore:
 
     @property
     def agents(self) -> list[Any]:
+        """The agents' names."""
         return list(self._schema.observation_spaces)
 
     @property
     def capacity(self) -> int:
+        """Rows per agent, over all shards."""
         return self._schema.capacity
 
     def _seat(self, collector: int) -> tuple[Any, int]:
@@ -186,7 +214,13 @@ class ShardedStore:
     def stats(self) -> dict[str, Any]:
         """Counts over the shards that are up, each shard's own under "shards", and the others under "down".
 
-        "lost_steps" reached a shard, or were on their way, and are not in its store.
+        The counts are "steps", "total_steps", "lost_steps", "repeated_chunks", "takeovers" and "restarts". Lost steps
+        reached a shard, or were on their way, and are not in its store. See docs/distributed.md#when-something-dies.
+
+        Examples:
+            >>> stats = service.stats()
+            >>> stats["steps"], stats["lost_steps"], stats["down"]
+            (3, 0, [])
         """
         found = answers({number: shard.stats.remote() for number, shard in enumerate(self._shards)}, self.timeout)
         return {
@@ -196,10 +230,12 @@ class ShardedStore:
         }
 
     def __len__(self) -> int:
+        """The steps held by the shards that are up."""
         return self.stats()["steps"]
 
     @property
     def total_steps(self) -> int:
+        """All steps ever added, over the shards that are up."""
         return self.stats()["total_steps"]
 
     def save(self, path: PathLike | None = None) -> None:

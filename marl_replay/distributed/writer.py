@@ -118,6 +118,13 @@ class Writer(Store):
     It is a small store that also sends what it is given to its shard. So bad input is refused in the collector,
     and an ordinary sampler's `latest()` on it tells what to act on. Its first write takes over the collector's
     lanes, and truncates the episodes that an earlier writer left open.
+
+    Examples:
+        >>> writer = service.writer(1)
+        >>> writer.begin({"a": 7, "b": 8})
+        >>> mr.JointSampler(writer).latest().obs.tolist()
+        [7, 8]
+        >>> writer.close()
     """
 
     rings: _SendingRings
@@ -136,7 +143,7 @@ class Writer(Store):
             self.rings.settle(0)
 
     def close(self) -> None:
-        """Truncate the open episodes, and flush."""
+        """Truncate the open episodes, and flush. The writer then takes no more steps."""
         if self.rings.started and not self.rings.backend.refusal:
             for lane in range(self.lanes):
                 self.end(lane=lane)

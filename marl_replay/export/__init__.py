@@ -17,6 +17,12 @@ def as_dataset(sampler: Any, batch_size: int, *, batches: int | None = None) -> 
 
     It is endless unless `batches` gives the length of one pass. Each worker process draws its own batches,
     from the store as it was when the worker started.
+
+    Examples:
+        >>> from marl_replay.export import as_dataset
+        >>> dataset = as_dataset(mr.AgentSampler(store, "a"), batch_size=32, batches=2)
+        >>> [batch.size for batch in dataset]
+        [32, 32]
     """
     from marl_replay.export.dataset import SamplerDataset
 
@@ -24,5 +30,11 @@ def as_dataset(sampler: Any, batch_size: int, *, batches: int | None = None) -> 
 
 
 def to_tensordict(batch: Batch, groups: Mapping[str, Sequence[Agent]] | None = None) -> Any:
-    """The same as `batch.to_tensordict(groups)`."""
+    """The same as `batch.to_tensordict(groups)`: a `TensorDict` in TorchRL's layout.
+
+    Examples:
+        >>> from marl_replay.export import to_tensordict
+        >>> to_tensordict(mr.AgentSampler(store, "a").all())["next", "reward"].tolist()
+        [[1.0], [2.0], [3.0]]
+    """
     return batch.to_tensordict(groups)

@@ -25,15 +25,22 @@ def from_d4rl(
 ) -> Store:
     """A store with the episodes of a `.npz` file or, with any other suffix, an HDF5 file. No pickle is ever loaded.
 
-    Arrays are found by their usual names, such as "observations" and "timeouts"; docs/offline.md lists them. HDF5 is
-    read a few megabytes at a time, and `.npz` whole.
+    Arrays are found by their usual names, such as "observations" and "timeouts"; docs/offline.md#from-files lists
+    them. HDF5 needs the extra `d4rl`. It is read a few megabytes at a time, and `.npz` whole.
 
     Args:
         names: for an argument of `Store.from_arrays`, the file's array, or None to do without it.
         store_path: a new directory, for a store on disk.
-        options: those of `Store.from_arrays`. `extras` lists arrays by name; by default, all that are left. Rewards
+        **options: those of `Store.from_arrays`. `extras` lists arrays by name; by default, all that are left. Rewards
             `[T, A]` make the agents "agent_0" and so on. The space of integer actions comes from the masks, or
             with a warning from the largest action.
+
+    Examples:
+        >>> from marl_replay.export import from_d4rl
+        >>> np.savez("game.npz", observations=[10, 11], actions=[0, 1], rewards=[1, 2], terminals=[0, 1])
+        >>> store = from_d4rl("game.npz", action_space=spaces.Discrete(2))
+        >>> mr.AgentSampler(store).all().obs.tolist()
+        [10, 11]
     """
     file = as_path(path)
     if not file.is_file():

@@ -29,7 +29,21 @@ _BESIDE = {"state": "state", "extras": "extras", "mask": MASK}  # Kind of field 
 def to_minari(store: Store, name: str, *, version: int = 0) -> dict[Any, Any]:
     """Write the store's whole episodes, without loss, as the local datasets `name/<agent>-v<version>`.
 
-    They go to Minari's own folder, which MINARI_DATASETS_PATH sets (an absolute path). Returns each agent's dataset.
+    They go to Minari's own folder, which `MINARI_DATASETS_PATH` sets (an absolute path). It needs the extra `minari`.
+
+    Returns:
+        Each agent's dataset.
+
+    Raises:
+        ValueError: no episode has ended and is wholly held.
+        FileExistsError: one of the datasets exists.
+
+    Examples:
+        >>> from marl_replay.export import to_minari
+        >>> store.end()
+        >>> datasets = to_minari(store, "example")
+        >>> datasets["a"].id, datasets["a"].total_steps
+        ('example/a-v0', 3)
     """
     minari = require("minari", "minari")
     schema = store.rings.schema
@@ -146,11 +160,23 @@ def from_minari(
 ) -> Store:
     """A one-lane store with the episodes of Minari datasets, each given as an object or a local id.
 
-    `datasets` is `{agent: dataset}`, a list of those that `to_minari` wrote, or one dataset. In datasets from
-    elsewhere, the agents' episodes of equal number are taken to start together, and one that has no end flag
-    counts as truncated. `capacity` is by default just enough; `options` are those of `Store`. The `extras` that
-    they declare are read from the episodes' infos, and so is "state" if they have a `state_space`. `progress` shows
-    a bar on a terminal.
+    In datasets from elsewhere, the agents' episodes of equal number are taken to start together, and one that has no
+    end flag counts as truncated. It needs the extra `minari`.
+
+    Args:
+        datasets: `{agent: dataset}`, a list of those that `to_minari` wrote, or one dataset.
+        capacity: by default just enough.
+        progress: show a bar on a terminal.
+        **options: those of `Store`. The `extras` that they declare are read from the episodes' infos, and so is
+            "state" if they have a `state_space`.
+
+    Examples:
+        >>> from marl_replay.export import from_minari, to_minari
+        >>> store.end()
+        >>> datasets = to_minari(store, "round-trip")
+        >>> again = from_minari("round-trip/b-v0")
+        >>> again.agents, len(again)
+        (['b'], 3)
     """
     minari = require("minari", "minari")
     if not isinstance(options.get("extras") or {}, Mapping):

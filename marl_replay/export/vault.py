@@ -27,14 +27,30 @@ def from_vault(
     store_path: PathLike | None = None,
     **options: Any,
 ) -> Store:
-    """A store with all that a vault holds. It is read a few megabytes at a time.
+    """A store with all that a Flashbax vault holds. It is read a few megabytes at a time.
 
-    The rows of its batch axis follow each other, and an episode that is open at a row's end is truncated.
+    The rows of its batch axis follow each other, and an episode that is open at a row's end is truncated. It needs
+    the extra `vault`, but not Flashbax. See docs/offline.md#from-files.
 
     Args:
-        path, uid: the folder `NAME.vlt`, and one of its subfolders. No `uid` is needed if there is only one, or if
-            `path` is that subfolder.
-        names, store_path, options: as for `from_d4rl`.
+        path: the folder `NAME.vlt`.
+        uid: one of its subfolders. None is enough if there is only one, or if `path` is that subfolder.
+        names: as for `from_d4rl`.
+        store_path: as for `from_d4rl`.
+        **options: as for `from_d4rl`.
+
+    Examples:
+        >>> from flashbax.buffers.trajectory_buffer import TrajectoryBufferState
+        >>> from flashbax.vault import Vault
+        >>> from marl_replay.export import from_vault
+        >>> steps = {"obs": [10, 11, 0], "action": [0, 1, 0], "reward": [1, 2, 0], "terminal": [0, 1, 0]}
+        >>> steps = {name: np.int32([values]) for name, values in steps.items()}
+        >>> state = TrajectoryBufferState(experience=steps, current_index=2, is_full=False)  # Two steps are filled.
+        >>> _ = Vault("game.vlt", steps, vault_uid="Good").write(state)
+        New vault created at ...
+        >>> store = from_vault("vaults/game.vlt", action_space=spaces.Discrete(2))
+        >>> mr.AgentSampler(store).all().obs.tolist()
+        [10, 11]
     """
     tensorstore = require("tensorstore", "vault")
     folder = _folder_of(as_path(path), uid)

@@ -11,6 +11,30 @@ class ColumnStorage(abc.ABC):
     `Store(..., storage=Kind)` makes one `Kind(shape, dtype)` for each observation array of more than 512 bytes, in
     each group of agents. Its methods are called one at a time. It must survive `pickle` and `copy.deepcopy`,
     whose copies a later `put` must not change. A draw or a save beside a writer may make such a copy.
+
+    See docs/saving.md#a-kind-of-column.
+
+    Attributes:
+        shape (tuple[int, ...]): of one value.
+        dtype (np.dtype): of the values.
+
+    Examples:
+        >>> class InDict(mr.ColumnStorage):
+        ...     def __init__(self, shape, dtype):
+        ...         super().__init__(shape, dtype)
+        ...         self.values = {}
+        ...     def put(self, key, value):
+        ...         self.values[key] = value.copy()
+        ...     def take(self, keys, out):
+        ...         for i, key in enumerate(keys):
+        ...             out[i] = self.values[key]
+        ...     @property
+        ...     def nbytes(self):
+        ...         return sum(value.nbytes for value in self.values.values())
+        >>> store = mr.Store({"a": spaces.Box(0, 1, (200,))}, {"a": spaces.Discrete(2)}, 100, storage=InDict)
+        >>> store.begin({"a": np.ones(200)})
+        >>> float(mr.AgentSampler(store).latest().obs.sum())
+        200.0
     """
 
     def __init__(self, shape: tuple[int, ...], dtype: np.dtype) -> None:

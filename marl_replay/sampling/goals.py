@@ -41,6 +41,9 @@ NO_GOALS = np.empty((0, 0), np.int64)
 class Hindsight:
     """Replace `desired_goal` by a goal that the same life achieved, and compute the rewards again.
 
+    Give it to a sampler as `hindsight=`. Observations must be Dicts whose `achieved_goal` and `desired_goal` have the
+    same space. The store never changes. See docs/semantics.md#hindsight.
+
     Args:
         reward_fn: `(achieved_goal [N, ...], goal [N, ...], extras) -> [N]`, on NumPy arrays. `extras` is a
             dict of the declared fields, `[N, ...]` each.
@@ -48,6 +51,16 @@ class Hindsight:
             any time of it ("episode").
         ratio: the probability that a draw is relabelled.
         terminated_fn: like `reward_fn`, and true on success. A relabelled window then ends at its first one.
+
+    Examples:
+        >>> seen = spaces.Dict(achieved_goal=spaces.Discrete(9), desired_goal=spaces.Discrete(9))
+        >>> store = mr.Store({"a": seen}, {"a": spaces.Discrete(2)}, capacity=100)
+        >>> store.begin({"a": {"achieved_goal": 0, "desired_goal": 8}})
+        >>> store.add({"a": 1}, {"a": {"achieved_goal": 1, "desired_goal": 8}}, {"a": 0}, {}, {})
+        >>> hindsight = mr.Hindsight(lambda achieved, goal, extras: 1.0 * (achieved == goal), ratio=1)
+        >>> batch = mr.AgentSampler(store, hindsight=hindsight).sample(1)
+        >>> batch.obs["desired_goal"].tolist(), batch.reward.tolist()
+        ([1], [1.0])
     """
 
     reward_fn: GoalFunction
@@ -64,6 +77,7 @@ class Hindsight:
 
     @property
     def strategy_number(self) -> int:
+        """The position of `strategy` among "future", "final" and "episode", as the kernels take it."""
         return STRATEGIES.index(self.strategy)
 
 

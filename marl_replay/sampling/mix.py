@@ -25,7 +25,7 @@ class Mix:
 
     What rounding leaves over is made up in later batches. A sampler with nothing to draw leaves its share to the
     others. Each source's weights are scaled to a mean of 1, so that the shares hold in the loss too. Each sampler's
-    `transform` is applied to its own part.
+    `transform` is applied to its own part. See docs/offline.md#mixing-sources.
 
     Args:
         samplers: of one class, with the same agents, on any stores.
@@ -34,7 +34,7 @@ class Mix:
     Raises:
         ValueError: spaces differ in shape or dtype. Other differences are refused at the first draw.
 
-    Example:
+    Examples:
         >>> mix = mr.Mix([mr.AgentSampler(store, "a"), mr.AgentSampler(store, "a", n_step=3)], [0.25, 0.75])
         >>> mix.sample(4).source.tolist()
         [0, 1, 1, 1]
@@ -54,11 +54,12 @@ class Mix:
 
     @property
     def samplers(self) -> tuple[Sampler, ...]:
+        """The samplers, in the order that `batch.source` counts."""
         return self._samplers
 
     @property
     def shares(self) -> tuple[float, ...]:
-        """They sum to 1, and can be set."""
+        """Each sampler's share of a batch. They sum to 1, and can be set."""
         return self._shares
 
     @shares.setter
@@ -79,13 +80,25 @@ class Mix:
 
         Raises:
             NotEnoughData: no sampler that has a share can draw a step.
+
+        Examples:
+            >>> empty = mr.Store(store.observation_spaces, store.action_spaces, capacity=100)
+            >>> mix = mr.Mix([mr.AgentSampler(empty, "a"), mr.AgentSampler(store, "a")], [1, 1])
+            >>> mix.sample(4).source.tolist()  # The first has nothing yet.
+            [1, 1, 1, 1]
         """
         if type(batch_size) is not int or batch_size < 1:
             batch_size = whole_number("batch_size", batch_size, 1)
         return self._draw(batch_size, None, 0)
 
     def sample_sequences(self, batch_size: int, length: int, *, burn_in: int = 0) -> Batch:
-        """As `Sampler.sample_sequences`."""
+        """As `Sampler.sample_sequences`.
+
+        Examples:
+            >>> mix = mr.Mix([mr.AgentSampler(store, "a"), mr.AgentSampler(store, "a")], [1, 1])
+            >>> mix.sample_sequences(4, length=2, burn_in=1).obs.shape
+            (4, 3)
+        """
         batch_size = whole_number("batch_size", batch_size, 1)
         return self._draw(batch_size, whole_number("length", length, 1), whole_number("burn_in", burn_in, 0))
 
@@ -151,6 +164,13 @@ class Mix:
 
         Raises:
             ValueError: as `Sampler.update_priorities`, or none of the samplers has priorities. None was changed.
+
+        Examples:
+            >>> sampler = mr.AgentSampler(store, "a", priority=mr.Priority(alpha=1, epsilon=0))
+            >>> mix = mr.Mix([sampler, mr.AgentSampler(store, "a")], [1, 1])
+            >>> mix.update_priorities(mix.sample(2).index, [5.0, 7.0])
+            >>> sorted(sampler.priorities(sampler.indices()).tolist())
+            [1.0, 1.0, 5.0]
         """
         index, errors = checked_update(index, errors)
         learners = [source for source, parts in enumerate(self._parts) if parts.selection.learns]

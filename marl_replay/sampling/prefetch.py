@@ -12,10 +12,18 @@ from marl_replay.common import whole_number
 
 
 class Prefetcher:
-    """An endless iterator of batches, of which at most `depth` are drawn ahead.
+    """What `prefetch` returns: an endless iterator of batches, of which at most `depth` are drawn ahead.
 
     An error in the thread is raised by `next`, after the batches before it, and ends the iterator. The thread
     stops on `close()`, at the end of a `with` block, or when the iterator is dropped.
+
+    Examples:
+        >>> batches = mr.AgentSampler(store, "a").prefetch(32)
+        >>> next(batches).size
+        32
+        >>> batches.close()
+        >>> list(batches)
+        []
     """
 
     def __init__(
@@ -54,6 +62,7 @@ class Prefetcher:
         raise item or StopIteration
 
     def close(self) -> None:
+        """Stop the thread, and end the iterator. Batches that were drawn ahead are dropped."""
         self._finalizer()
         if not self._blocks_draw():
             self._thread.join()

@@ -52,22 +52,43 @@ DAMAGED_STATE = (ValueError, LookupError, TypeError, AttributeError, ArithmeticE
 
 
 class Sampler:
-    """What the three samplers share. Each takes these options, by keyword:
+    """The base class of `AgentSampler`, `IndependentSampler` and `JointSampler`. Build one of those.
 
-    Args:
-        history: stack this many observations on a new axis, oldest first.
-        padding: before a life's first observation stand "zeros", or with "repeat" that observation.
-        n_step, gamma: sum up to `n_step` discounted rewards, within one life.
-        delay: the agent sees the world this many steps late; or a dict with every agent's delay.
-        prev_action: add the flattened previous action.
-        hindsight: an `mr.Hindsight`, to relabel goals.
-        priority: an `mr.Priority`, to draw by priority.
-        selector: an `mr.Selector`, which chooses the steps instead.
-        transform: a function from `Batch` to `Batch`, for every batch that the sampler returns.
-        stride: draw only the steps with `t % stride == 0`. Their neighbours in a sequence are still all steps.
-        return_to_go: add the discounted sum of the rewards to the end of the life, as far as it is recorded.
-        seed: equal seeds, data and calls give equal batches.
-        device: None for NumPy arrays, a torch device for tensors. On a store with a device, None means that one.
+    Each takes these options, by keyword. One that makes no sense is refused at once. docs/semantics.md and
+    docs/sampling.md define them exactly.
+
+    Keyword Args:
+        history (int | None): stack this many observations on a new axis, oldest first. By default there is no axis.
+        padding (str): what stands before a life's first observation: "zeros", the default, or with "repeat" that
+            observation.
+        n_step (int): sum up to so many discounted rewards, within one life. The default is 1.
+        gamma (float): the discount. The default is 0.99.
+        delay (int | dict | None): the agent sees the world this many steps late; or a dict with every agent's delay.
+        prev_action (bool): add the flattened previous action. It is off by default.
+        return_to_go (bool): add the discounted sum of the rewards to the end of the life, as far as it is recorded.
+            It is off by default. Not with `hindsight`.
+        stride (int): draw only the steps with `t % stride == 0`. Their neighbours in a sequence are still all steps.
+            The default is 1.
+        hindsight (Hindsight | None): relabel goals.
+        priority (Priority | None): draw by priority.
+        selector (Selector | None): it chooses the steps: `Recent`, `Shuffled`, `Subset` or your own. Not with
+            `priority`.
+        transform (Callable | None): a function from `Batch` to `Batch`, for every batch that the sampler returns.
+        seed (int | None): of the sampler's own random numbers. Equal seeds, data and calls give equal batches.
+        device (Any): a torch device, for tensors there. The default, None, means the store's device, or NumPy arrays
+            if it has none.
+
+    Attributes:
+        store (Store): the store that it reads.
+
+    Examples:
+        >>> batch = mr.AgentSampler(store, "a", history=2, n_step=2, gamma=0.5).all()
+        >>> batch.obs.tolist()
+        [[0, 0], [0, 1], [1, 2]]
+        >>> batch.reward.tolist()  # 1 + 2 / 2, 2 + 3 / 2, and 3.
+        [2.0, 3.5, 3.0]
+        >>> batch.discount.tolist()
+        [0.25, 0.25, 0.5]
     """
 
     _joint = False
@@ -138,6 +159,7 @@ class Sampler:
 
     @property
     def agents(self) -> list[Any]:
+        """The agents that it reads, in the order of a batch's agent axis or of `agent_index`."""
         return self._layout.agents
 
     @property
@@ -165,7 +187,14 @@ class Sampler:
         return f"{type(self).__name__}({', '.join([names_in_words(self.agents), *changed])})"
 
     def on(self, store: Store) -> Self:
-        """A new sampler with the same agents and options on another store, such as an evaluation's."""
+        """A new sampler with the same agents and options on another store, such as an evaluation's.
+
+        Examples:
+            >>> evaluation = mr.Store(store.observation_spaces, store.action_spaces, capacity=10)
+            >>> evaluation.begin({"a": 7, "b": 8})
+            >>> mr.AgentSampler(store, "a", history=2).on(evaluation).latest().obs.tolist()
+            [0, 7]
+        """
         agents = self.agents if self._agent_axis else self._given_agents
         build: Any = type(self)
         return build(store, agents, **self._options)
@@ -176,14 +205,15 @@ class Sampler:
         """Draw steps with replacement. All drawable ones are equally likely, without `priority` or `selector`.
 
         Returns:
-            obs, next_obs: `[..., *obs_shape]`, or `[..., history, *obs_shape]`, oldest frame first.
-            reward, discount: float32. `discount` is 0 after a termination, not after a truncation.
+            A batch with the leading axes `[B]` or `[A, B]`. `obs` and `next_obs` are `[..., *obs_shape]`, or
+            `[..., history, *obs_shape]`, oldest frame first. `reward` and `discount` are float32. `discount` is 0
+            after a termination, not after a truncation.
 
         Raises:
             NotEnoughData: no step can be drawn yet.
             MemoryError: the batch would be larger than the memory that this process may use.
 
-        Example:
+        Examples:
             >>> batch = mr.JointSampler(store, history=2).sample(32)
             >>> batch.obs.shape, batch.reward.shape
             ((2, 32, 2), (2, 32))
@@ -204,6 +234,12 @@ class Sampler:
 
         The time axis has `burn_in + length` positions, and the drawn step stands at `burn_in`. `valid` marks
         the real steps; the rest are zeros, with masks all true.
+
+        Examples:
+            >>> sampler = mr.AgentSampler(store, "a", selector=mr.Recent(1))  # It always draws the newest step.
+            >>> batch = sampler.sample_sequences(1, length=2, burn_in=1)
+            >>> batch.reward.tolist(), batch.valid.tolist()
+            ([[2.0, 3.0, 0.0]], [[True, True, False]])
         """
         length = whole_number("length", length, 1)
         burn_in = whole_number("burn_in", burn_in, 0)
@@ -225,7 +261,13 @@ class Sampler:
                 `update_priorities(batch.index, errors)` takes one error for each episode.
 
         Raises:
+            NotEnoughData: none has ended and is wholly held.
             ValueError: a drawn episode is longer than `length`, or the sampler has no priorities to draw by.
+
+        Examples:
+            >>> store.end()
+            >>> mr.AgentSampler(store, "a").sample_episodes(1, length=4).reward.tolist()
+            [[1.0, 2.0, 3.0, 0.0]]
         """
         length = None if length is None else whole_number("length", length, 1)
         batch_size = self._checked_size(batch_size, length or 1)
@@ -257,6 +299,10 @@ class Sampler:
 
         Gives `obs`, `action_mask`, `state`, `prev_action`, the delay fields, `t` and `alive`. There is no `B` axis,
         unless `lane=None` asks for all lanes. Several agents give an `A` axis.
+
+        Examples:
+            >>> mr.JointSampler(store, history=2).latest().obs.tolist()  # [agents, history]
+            [[2, 3], [2, 3]]
         """
         lane = None if lane is None else self._rings.schema.checked_lane(lane)
         if self._acting is None:  # It has a reader of its own, so that a collector never waits for a draw.
@@ -266,7 +312,15 @@ class Sampler:
         return transformed(batch, self._options["transform"])
 
     def prefetch(self, batch_size: int, depth: int = 2) -> Prefetcher:
-        """An endless iterator of `sample(batch_size)`, drawn up to `depth` ahead on a background thread."""
+        """An endless iterator of `sample(batch_size)`, drawn up to `depth` ahead on a background thread.
+
+        End it with `close()`, or use it in a `with` block.
+
+        Examples:
+            >>> with mr.AgentSampler(store, "a").prefetch(32) as batches:
+            ...     next(batches).size
+            32
+        """
         draw = functools.partial(self.sample, self._checked_size(batch_size))
         return Prefetcher(draw, depth, self._fetcher.device, self._reader.blocks_others)
 
@@ -281,7 +335,7 @@ class Sampler:
         Raises:
             ValueError: `can_get` is false for one of them.
 
-        Example:
+        Examples:
             >>> sampler = mr.AgentSampler(store, "a")
             >>> sampler.get(sampler.indices()[::-1]).obs.tolist()
             [2, 1, 0]
@@ -289,7 +343,13 @@ class Sampler:
         return self._attempt(lambda: self._fetcher.steps(self._picks_of(index), None, is_draw=False))
 
     def get_sequences(self, index: Any, length: int, *, burn_in: int = 0) -> Batch:
-        """As `get`, for the sequences that `sample_sequences` gives around these steps."""
+        """As `get`, for the sequences that `sample_sequences` gives around these steps.
+
+        Examples:
+            >>> sampler = mr.AgentSampler(store, "a")
+            >>> sampler.get_sequences(sampler.indices(), length=2).reward.tolist()
+            [[1.0, 2.0], [2.0, 3.0], [3.0, 0.0]]
+        """
         length = whole_number("length", length, 1)
         burn_in = whole_number("burn_in", burn_in, 0)
         return self._attempt(lambda: self._fetcher.sequences(self._picks_of(index), None, burn_in, length, False))
@@ -299,6 +359,15 @@ class Sampler:
 
         It is false for a step that is overwritten, cleared or another agent's. On an `IndependentSampler`, the
         first axis is the agents'. An index from another store cannot be recognised.
+
+        Examples:
+            >>> sampler = mr.AgentSampler(store, "a")
+            >>> index = sampler.indices()[:2]
+            >>> sampler.can_get(index).tolist()
+            [True, True]
+            >>> store.clear()
+            >>> sampler.can_get(index).tolist()
+            [False, False]
         """
         index = as_index(index)
         pools = self._drawable.pools
@@ -337,7 +406,7 @@ class Sampler:
             ValueError: a value does not fit, the batch is from another store, or `reward` comes with a batch of
                 `n_step > 1`. Nothing was stored.
 
-        Example:
+        Examples:
             >>> sampler = mr.AgentSampler(store, "a")
             >>> batch = sampler.all()
             >>> sampler.write_back(batch, reward=batch.reward - 1)
@@ -355,7 +424,7 @@ class Sampler:
 
     @property
     def beta(self) -> float:
-        """The exponent of the importance weights. Set it to anneal them."""
+        """The exponent of the importance weights. Set it to anneal them. Only a sampler with `priority` has it."""
         if not isinstance(self._selection, Prioritized):
             raise AttributeError("This sampler has no beta: build it with priority=mr.Priority().")
         return self._selection.beta
@@ -365,7 +434,13 @@ class Sampler:
         self._prioritized().beta = number_between("beta", value, 0, sys.float_info.max)
 
     def priorities(self, index: Any) -> np.ndarray:
-        """The present priorities of these steps, as float64 of the same shape. It is 0 for a step that is gone."""
+        """The present priorities of these steps, as float64 of the same shape. It is 0 for a step that is gone.
+
+        Examples:
+            >>> sampler = mr.AgentSampler(store, "a", priority=mr.Priority())
+            >>> sampler.priorities(sampler.indices()).tolist()  # New steps have the highest so far, and at least 1.
+            [1.0, 1.0, 1.0]
+        """
         return self._prioritized().priorities(as_index(index))
 
     def update_priorities(self, index: Any, errors: Any) -> None:
@@ -376,6 +451,13 @@ class Sampler:
 
         Raises:
             ValueError: an error is NaN or infinite, or the shapes differ. No priority was changed.
+
+        Examples:
+            >>> sampler = mr.AgentSampler(store, "a", priority=mr.Priority(alpha=1, epsilon=0))
+            >>> index = sampler.indices()
+            >>> sampler.update_priorities(index[:2], [0.5, -4.0])
+            >>> sampler.priorities(index).tolist()
+            [0.5, 4.0, 1.0]
         """
         self._selection.update(*checked_update(index, errors))
 
@@ -386,11 +468,12 @@ class Sampler:
 
         They are of the values as stored, over all held steps in which the agent acted, whatever the sampler's options.
         A list of agents is pooled. For a Dict or Tuple space, `mean` and `std` have its parts.
+        `Normalize` takes the result.
 
         Raises:
             NotEnoughData: an agent has no step.
 
-        Example:
+        Examples:
             >>> mean, std = mr.AgentSampler(store, "a").moments("reward")
             >>> float(mean), round(float(std), 3)
             (2.0, 0.816)
@@ -406,6 +489,12 @@ class Sampler:
 
         `drawn` counts the steps that the `sample` methods and `rollout` have given, without padding and burn-in. For
         an `IndependentSampler`, it is the mean over its agents.
+
+        Examples:
+            >>> sampler = mr.AgentSampler(store, "a")
+            >>> batch = sampler.sample(6)
+            >>> sampler.stats()
+            {'drawable': 3, 'drawn': 6, 'replay_ratio': 2.0}
         """
         with self._reader.lock:
             drawn = self._fetcher.drawn // self._drawable.pools
@@ -423,6 +512,14 @@ class Sampler:
         """The random state, the priorities, `beta` and the next rollout's place, as plain Python values.
 
         It also has the count of `stats`, and what the selectors save.
+
+        Examples:
+            >>> sampler = mr.AgentSampler(store, "a")
+            >>> state = sampler.state_dict()
+            >>> first = sampler.sample(8)
+            >>> sampler.load_state_dict(state)
+            >>> sampler.sample(8).obs.tolist() == first.obs.tolist()
+            True
         """
         with self._reader.lock:
             self._reader.refresh()
@@ -439,7 +536,11 @@ class Sampler:
             }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Go on where `state_dict()` was taken. The store must hold at least the steps that it had then."""
+        """Go on where `state_dict()` was taken. The store must hold at least the steps that it had then.
+
+        Raises:
+            ValueError: the state is damaged, of another kind of sampler, or ahead of the store. Nothing was changed.
+        """
         with self._reader.lock:
             self._reader.refresh()
             try:

@@ -26,7 +26,15 @@ class _OnePoolSampler(Sampler):
     """A sampler whose steps form one sequence."""
 
     def all(self) -> Batch:
-        """Every drawable step once: by agent, then lane, oldest first. Never relabelled or weighted."""
+        """Every drawable step once: by agent, then lane, oldest first. Never relabelled or weighted.
+
+        Raises:
+            NotEnoughData: no step can be drawn yet.
+
+        Examples:
+            >>> mr.AgentSampler(store, ["a", "b"]).all().obs.tolist()
+            [0, 1, 2, 0, 1, 2]
+        """
 
         def fetch() -> Batch:
             self._on_stride.require_steps()
@@ -40,7 +48,13 @@ class _OnePoolSampler(Sampler):
         return self._attempt(fetch)
 
     def indices(self) -> np.ndarray:
-        """`all().index`, without gathering the steps: int64 NumPy on any device, and empty if there are none."""
+        """`all().index`, without gathering the steps: int64 NumPy on any device, and empty if there are none.
+
+        Examples:
+            >>> sampler = mr.AgentSampler(store, "a")
+            >>> sampler.get(sampler.indices()[-2:]).reward.tolist()
+            [2.0, 3.0]
+        """
         with self._reader.lock:
             self._on_stride.refresh()
             return self._on_stride.index_of(self._on_stride.every_step()[0])
@@ -51,12 +65,13 @@ class _OnePoolSampler(Sampler):
         `B` is the lanes, and for a list of agents by agent, then lane. Each has its steps in order, across episode
         ends, and is padded at its end. A position is what `get` gives for it. `valid` marks the real steps, and
         `first` each life's first. `index` and `lane` have the time axis too, with -1 in padding.
+        See docs/on-policy.md#rollouts.
 
         Raises:
             NotEnoughData: there is no new step.
             ValueError: unread steps were overwritten. The next call goes on from what is held.
 
-        Example:
+        Examples:
             >>> mr.JointSampler(store).rollout().reward.tolist()
             [[[1.0, 2.0, 3.0]], [[1.0, 2.0, 3.0]]]
         """
@@ -79,10 +94,18 @@ class _OnePoolSampler(Sampler):
 
 
 class AgentSampler(_OnePoolSampler):
-    """Draws steps of one agent: leading axes `[B]`.
+    """Draws steps of one agent: leading axes `[B]`. It has all the methods of `Sampler`.
 
-    No name is needed if the store has one agent. Given a `list` of one group's agents, it draws a step of any
-    of them, for shared parameters, and `batch.agent_index` says whose. The options are those of `Sampler`.
+    Args:
+        agent: its name. None is enough if the store has one agent. Given a `list` of one group's agents, it draws a
+            step of any of them, for shared parameters, and `batch.agent_index` says whose.
+        **options: those of `Sampler`.
+
+    Examples:
+        >>> mr.AgentSampler(store, "a").sample(32).obs.shape
+        (32,)
+        >>> mr.AgentSampler(store, ["a", "b"]).all().agent_index.tolist()
+        [0, 0, 0, 1, 1, 1]
     """
 
     _agent_axis = False
@@ -99,7 +122,19 @@ class AgentSampler(_OnePoolSampler):
 
 
 class IndependentSampler(Sampler):
-    """Draws for each agent steps of its own: leading axes `[A, B]`. The options are those of `Sampler`."""
+    """Draws for each agent steps of its own: leading axes `[A, B]`.
+
+    It has all the methods of `Sampler`, but no `all`, `indices` or `rollout`.
+
+    Args:
+        agents: a list of names; by default all.
+        **options: those of `Sampler`.
+
+    Examples:
+        >>> batch = mr.IndependentSampler(store).sample(32)
+        >>> batch.obs.shape, batch.index.shape, batch["b"].obs.shape
+        ((2, 32), (2, 32), (32,))
+    """
 
     def __init__(self, store: Store, agents: Iterable[Agent] | None = None, **options: Unpack[Options]) -> None:
         names = _as_list(agents)
@@ -109,8 +144,19 @@ class IndependentSampler(Sampler):
 class JointSampler(_OnePoolSampler):
     """Draws environment steps in which one of `agents` acted, for all of them: leading axes `[A, B]`.
 
-    `alive` says who acted. A window also stops where one of them leaves or joins. The options are those of
-    `Sampler`.
+    `alive` says who acted. A window also stops where one of them leaves or joins. It has all the methods of `Sampler`.
+
+    Args:
+        agents: a list of names; by default all.
+        **options: those of `Sampler`.
+
+    Raises:
+        ValueError: the store is turn-based.
+
+    Examples:
+        >>> batch = mr.JointSampler(store).sample(32)
+        >>> batch.obs.shape, batch.index.shape, batch.team_discount.shape
+        ((2, 32), (32,), (32,))
     """
 
     _joint = True

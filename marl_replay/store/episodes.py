@@ -17,14 +17,24 @@ _ROWS_AT_ONCE = 1 << 16
 
 @dataclass(frozen=True, eq=False)
 class Life:
-    """One agent's unbroken stretch of `T` steps.
+    """One agent's unbroken stretch of `T` steps. `len(life)` is `T`.
 
     Attributes:
+        agent: its name.
         start: the step of the episode at which it began; in turn-based play, the agent's own turn.
-        obs, state: `[T + 1, ...]`, ending in the final observation. `state` is None if not recorded.
-        action, reward, extras: `[T, ...]`. `extras` is None if none are declared.
-        action_mask: `[T + 1, ...]` as it came in the infos, or None. Where none came, a choice's is all false.
+        obs: `[T + 1, ...]`, ending in the final observation.
+        action: `[T, ...]`.
+        reward: `[T]`.
         terminated: whether it ended by termination, not truncation.
+        action_mask: `[T + 1, ...]` as it came in the infos, or None. Where none came, a choice's is all false.
+        state: `[T + 1, ...]`, or None if it is not recorded.
+        extras: a dict of `[T, ...]`, or None if none are declared.
+
+    Examples:
+        >>> store.end()
+        >>> life = next(store.episodes())["a"]
+        >>> len(life), life.obs.tolist(), life.truncated
+        (3, [0, 1, 2, 3], True)
     """
 
     agent: Any
@@ -39,6 +49,7 @@ class Life:
 
     @property
     def truncated(self) -> bool:
+        """Whether it ended by truncation. It is the opposite of `terminated`."""
         return not self.terminated
 
     def __len__(self) -> int:
@@ -52,9 +63,18 @@ class Life:
 
 @dataclass(frozen=True, eq=False)
 class Episode:
-    """The lives of one episode that have a step, by agent and then in order. `episode[agent]` is one of them.
+    """One whole episode, as `store.episodes()` gives it and `store.extend` takes it.
 
-    `turn_based` is that of its store, or None for an episode that was put together elsewhere.
+    Attributes:
+        lane: the lane that it is from.
+        lives: those that have a step, by agent and then in order.
+        turn_based: that of its store, or None for an episode that was put together elsewhere.
+
+    Examples:
+        >>> store.end()
+        >>> (episode,) = store.episodes()
+        >>> episode.agents, episode["b"].action.tolist()
+        (['a', 'b'], [0, 1, 2])
     """
 
     lane: int
@@ -63,9 +83,15 @@ class Episode:
 
     @property
     def agents(self) -> list[Any]:
+        """The agents that have a life here, each once."""
         return list(dict.fromkeys(life.agent for life in self.lives))
 
     def __getitem__(self, agent: Agent) -> Life:
+        """`episode[agent]` is that agent's life.
+
+        Raises:
+            KeyError: the agent has no life here, or several. Then read `lives`.
+        """
         lives = [life for life in self.lives if life.agent == agent]
         if len(lives) != 1:
             raise KeyError(f"{agent!r} has {len(lives)} lives in this episode: see episode.lives.")

@@ -58,8 +58,11 @@ class Store(Views):
     A call stores everything or nothing. One writer per lane and any number of samplers may use a store at once,
     from different threads. With `shared` or `path`, they may be in the processes that `multiprocessing` hands it to.
 
+    Memory is taken as the store fills. A store is also a context manager, which calls `close`.
+
     Args:
-        observation_spaces, action_spaces: a Gymnasium space of fixed size for each agent.
+        observation_spaces: a Gymnasium space of fixed size for each agent. An agent's name is any hashable.
+        action_spaces: likewise, for the same agents.
         capacity: rows per agent, rounded down to an equal share per lane. A step takes one row, and an
             episode's final observation one more.
         lanes: how many copies of the environment write here.
@@ -72,13 +75,18 @@ class Store(Views):
         storage: a subclass of `ColumnStorage`, which keeps those observations in a way of its own instead.
         device: keep observations, state and extras in tensors on this torch device. All that memory is taken now.
             Samplers then return tensors there. Not with `path`, `shared`, `compress` or `storage`.
+            See docs/device.md.
+
+    Attributes:
+        device (torch.device | None): where observations, state and extras are kept, or None for NumPy arrays.
+        rings: the store's inside, for adapters (docs/architecture.md#packages). It may change between releases.
 
     Raises:
         MemoryError: the capacity cannot be reserved. Without `shared` or `device`, one beyond the machine's
             memory is only a warning.
 
-    Example:
-        >>> store = Store({"a": spaces.Discrete(9)}, {"a": spaces.Discrete(2)}, capacity=100)
+    Examples:
+        >>> store = mr.Store({"a": spaces.Discrete(9)}, {"a": spaces.Discrete(2)}, capacity=100)
         >>> store.begin({"a": 3})
         >>> store.add({"a": 1}, {"a": 4}, {"a": 0.5}, {"a": False}, {"a": False})
         >>> len(store), store.obs[0, :2].tolist()
@@ -130,7 +138,16 @@ class Store(Views):
     ) -> Self:
         """A store with an environment's agents and spaces: turn-based for AEC, a lane for each vector copy.
 
-        `state=True` takes the environment's `state_space`. `options` are those of `Store`.
+        Args:
+            state: also take the environment's `state_space`.
+            agents: as for `record`.
+            **options: those of `Store`.
+
+        Examples:
+            >>> from marl_replay.envs import Counting
+            >>> store = mr.Store.for_env(Counting(agents=2), capacity=100, lanes=4)
+            >>> store.agents, store.lanes
+            (['agent_0', 'agent_1'], 4)
         """
         observation_spaces, action_spaces, options = store_arguments(env, state, agents, options)
         return cls(observation_spaces, action_spaces, capacity, **options)
@@ -158,28 +175,30 @@ class Store(Views):
         progress: bool = False,
         **store_options: Any,
     ) -> Self:
-        """A store just large enough for episodes that are laid end to end. docs/offline.md says where one ends.
+        """A store just large enough for episodes that are laid end to end.
 
         Without `agents`, the arrays are one agent's, `[T, ...]`. With them, each is `[T, A, ...]`, or a dict by agent
         of `[T, ...]`. They are read a few megabytes at a time, so they may be memory-mapped.
+        docs/offline.md#from-arrays says where an episode ends.
 
         Args:
-            reward, terminated, truncated, alive: `[T]` is everyone's. A flag is 0 or 1, in any dtype.
+            reward: `[T]` is everyone's. The same holds for `terminated`, `truncated` and `alive`.
+            terminated: like the other flags, 0 or 1 in any dtype.
             next_obs: without it, a truncated life's last row is its final observation, and no step.
-            state, next_state: `[T, ...]`.
+            state: `[T, ...]`, as is `next_state`.
             extras: `{name: array}`.
-            observation_space, action_space: one for all, or a dict by agent. Without one, it is inferred, with floats
-                as float32. Integer actions need theirs.
+            observation_space: one for all, or a dict by agent. Without one, it is inferred, with floats as float32.
+            action_space: likewise, but integer actions need theirs.
             capacity: for a store with room for more. One that is too small is refused.
             progress: show a bar on a terminal.
-            store_options: those of `Store`. With a `device`, the store is filled on the host and then moved.
+            **store_options: those of `Store`. With a `device`, the store is filled on the host and then moved.
 
         Raises:
             ValueError: an array does not fit the others or its space. The message names it.
 
-        Example:
+        Examples:
             >>> ends = [False, True, True]
-            >>> store = Store.from_arrays([10, 11, 20], [0, 1, 1], [1, 2, 3], ends, action_space=spaces.Discrete(2))
+            >>> store = mr.Store.from_arrays([10, 11, 20], [0, 1, 1], [1, 2, 3], ends, action_space=spaces.Discrete(2))
             >>> [episode["agent_0"].obs.tolist() for episode in store.episodes()]
             [[10, 11, 0], [20, 0]]
         """
@@ -206,7 +225,7 @@ class Store(Views):
 
     @classmethod
     def from_rings(cls, rings: Rings) -> Self:
-        """A store around existing rings. This is for adapters, as is `store.rings`."""
+        """A store around existing rings. This is for adapters, as is `store.rings`, and may change between releases."""
         store = object.__new__(cls)
         store.rings = rings
         return store
@@ -215,34 +234,42 @@ class Store(Views):
 
     @property
     def agents(self) -> list[Any]:
+        """The agents' names, in the order of the agent axis of `add_batch`."""
         return list(self.rings.schema.agents)
 
     @property
     def observation_spaces(self) -> dict[Any, spaces.Space]:
+        """Each agent's observation space."""
         return dict(self.rings.schema.observation_spaces)
 
     @property
     def action_spaces(self) -> dict[Any, spaces.Space]:
+        """Each agent's action space."""
         return dict(self.rings.schema.action_spaces)
 
     @property
     def state_space(self) -> spaces.Space | None:
+        """The space of the global state, or None if it is not recorded."""
         return self.rings.schema.state_space
 
     @property
     def extra_spaces(self) -> dict[str, spaces.Space]:
+        """The space of each extra, by name. It is empty if none are declared."""
         return dict(self.rings.schema.extras)
 
     @property
     def turn_based(self) -> bool:
+        """Whether each agent has its own write position."""
         return self.rings.schema.turn_based
 
     @property
     def lanes(self) -> int:
+        """How many copies of the environment write here."""
         return self.rings.schema.lanes
 
     @property
     def capacity(self) -> int:
+        """Rows per agent, over all lanes. It is a multiple of `lanes`."""
         return self.rings.schema.capacity
 
     @cached_property  # So a subclass may still have an attribute of this name.
@@ -252,7 +279,7 @@ class Store(Views):
 
     @property
     def nbytes(self) -> int:
-        """The size when full, on the host and a device. Compressed observations count with the size they have now."""
+        """The bytes when full, on the host and a device. Compressed observations count with the size they have now."""
         self.rings.catch_up()
         return self.rings.schema.nbytes + self.rings.schema.device_nbytes + self.rings.storages.nbytes
 
@@ -262,20 +289,36 @@ class Store(Views):
 
     @property
     def total_steps(self) -> int:
-        """All steps ever added."""
+        """All steps ever added, counted as `len` does. Overwritten and cleared ones count too."""
         return self.rings.steps_ever
 
     @property
     def groups(self) -> list[Group]:
+        """One `Group` for each set of agents whose observations and actions agree in shape and dtype."""
         return [Group(self.rings, number) for number in range(len(self.rings.schema.groups))]
 
     def group(self, agent: Agent) -> Group:
-        """The views of the agents whose shapes and dtypes are this one's."""
+        """The views of the agents whose shapes and dtypes are this one's.
+
+        Examples:
+            >>> seen = {"a": spaces.Discrete(9), "b": spaces.Box(0, 1, (4,))}
+            >>> store = mr.Store(seen, store.action_spaces, capacity=100)
+            >>> store.group("b").obs.shape
+            (1, 100, 4)
+        """
         schema = self.rings.schema
         return Group(self.rings, schema.groups.index(schema.records[schema.number_of(agent)].agents))
 
     def episodes(self) -> Iterator[Episode]:
-        """Copies of the episodes that have ended and are wholly held: lane by lane, oldest first."""
+        """Copies of the episodes that have ended and are wholly held: lane by lane, oldest first.
+
+        Examples:
+            >>> list(store.episodes())  # The only episode is still open.
+            []
+            >>> store.end()
+            >>> [episode["a"].reward.tolist() for episode in store.episodes()]
+            [[1.0, 2.0, 3.0]]
+        """
         return whole_episodes(self.rings)
 
     def __repr__(self) -> str:
@@ -305,7 +348,19 @@ class Store(Views):
     def begin(
         self, observations: AgentDict, infos: AgentDict | None = None, *, state: Tree = None, lane: int = 0
     ) -> None:
-        """Start an episode with what `reset()` returned. The lane's open lives are truncated."""
+        """Start an episode with what `reset()` returned. The lane's open lives are truncated.
+
+        Args:
+            observations: `{agent: observation}`, for the agents that are there at the start.
+            infos: `{agent: info}`. An "action_mask" is read from it.
+            state: the global state, if the store has a `state_space`.
+
+        Examples:
+            >>> store.begin({"a": 7, "b": 8})
+            >>> sampler = mr.JointSampler(store)
+            >>> sampler.latest().obs.tolist(), sampler.all()["a"].truncated.tolist()
+            ([7, 8], [False, False, True])
+        """
         rings = self.rings
         lane = rings.schema.checked_lane(lane)
         with rings.settling(lambda: rings.schema.masks_like(masks_in(rings.schema, observations, infos))):
@@ -331,10 +386,18 @@ class Store(Views):
 
         An agent that is not alive starts a life if it is given an observation and no flag; otherwise its
         entries are ignored. `extras` is `{agent: {name: value}}`; what it lacks is read from `infos`. The key
-        "__all__" in either dict of flags is every living agent's. An agent that terminates needs no observation.
+        `"__all__"` in either dict of flags is every living agent's. An agent that terminates needs no observation.
+
+        In a turn-based store, name only those whose turn has come round: the action that each took last, what it sees
+        now, and its reward in between.
 
         Raises:
             ValueError: a value is missing or does not fit, or no episode is open. Nothing was stored.
+
+        Examples:
+            >>> store.add({"a": 0, "b": 1}, {"a": 4}, {"a": 0.5, "b": -1}, {"b": True}, {})  # "b" terminates.
+            >>> mr.JointSampler(store, gamma=0.5).all().discount[:, -1].tolist()
+            [0.5, 0.0]
         """
         rings = self.rings
         schema = rings.schema
@@ -352,11 +415,23 @@ class Store(Views):
             rings.commit(writer)
 
     def end(self, *, lane: int = 0) -> None:
-        """Truncate the lane's open lives at their last stored observation, without starting an episode."""
+        """Truncate the lane's open lives at their last stored observation, without starting an episode.
+
+        Examples:
+            >>> store.end()
+            >>> mr.AgentSampler(store, "a").all().truncated.tolist()
+            [False, False, True]
+        """
         self.rings.commit_without_values(END, np.array([self.rings.schema.checked_lane(lane)]))
 
     def clear(self) -> None:
-        """Make every held step undrawable. Open lives go on, with their history."""
+        """Make every held step undrawable. Open lives go on, with their history.
+
+        Examples:
+            >>> store.clear()
+            >>> len(store), mr.AgentSampler(store, "a", history=2).latest().obs.tolist()
+            (0, [2, 3])
+        """
         self.rings.commit_without_values(CLEAR, np.arange(self.lanes))
 
     # Writing many lanes
@@ -370,7 +445,14 @@ class Store(Views):
         present: Any = None,
         lanes: Any = None,
     ) -> None:
-        """`begin` for many lanes at once. The arguments are those of `add_batch`."""
+        """`begin` for many lanes at once. The arguments are those of `add_batch`.
+
+        Examples:
+            >>> store = mr.Store(store.observation_spaces, store.action_spaces, capacity=100, lanes=3)
+            >>> store.begin_batch(np.array([[1, 2], [3, 4], [5, 6]]))  # [lanes, agents]
+            >>> mr.AgentSampler(store, "b").latest(lane=None).obs.tolist()
+            [2, 4, 6]
+        """
         rings = self.rings
         arrays = (lanes, present, observations, action_masks, state, None, None, None, None, None)
         with rings.settling(lambda: masks_like_batch(rings.schema, action_masks)):
@@ -397,9 +479,13 @@ class Store(Views):
         to the host together, so the call waits for the device once at most.
 
         Args:
-            actions, observations, action_masks: `[N, A, *shape]`, or dicts and tuples of such arrays. If the
-                store has several groups, each is a list with one entry per group of `groups`.
-            rewards, terminations, truncations: `[N, A]`, or `[N]` for the whole team.
+            actions: `[N, A, *shape]`, or dicts and tuples of such arrays. If the store has several groups, a list
+                with one entry per group of `groups`.
+            observations: likewise.
+            action_masks: likewise.
+            rewards: `[N, A]`, or `[N]` for the whole team.
+            terminations: likewise.
+            truncations: likewise.
             extras: `{name: [N, A, *shape]}`, or a list of those per group.
             state: `[N, *shape]`.
             present: bool `[N, A]`, who is given an observation; by default everyone. Clear it for a dead
@@ -409,6 +495,14 @@ class Store(Views):
 
         Raises:
             ValueError: as `add`. Nothing was stored, in any lane.
+
+        Examples:
+            >>> store = mr.Store(store.observation_spaces, store.action_spaces, capacity=100, lanes=3)
+            >>> zeros = np.zeros((3, 2), int)  # [lanes, agents]
+            >>> store.begin_batch(zeros)
+            >>> store.add_batch(zeros, zeros + 1, [10, 20, 30], [False] * 3, [False] * 3)
+            >>> mr.AgentSampler(store, "a").all().reward.tolist()
+            [10.0, 20.0, 30.0]
         """
         write_arrays(
             self.rings,
@@ -425,6 +519,7 @@ class Store(Views):
         a state that this store does not declare is not copied. A full store gives up its oldest rows.
 
         Args:
+            source: a store, or any iterable of episodes. See docs/offline.md#merging-filtering-and-splitting.
             fill: a value for each extra that the source lacks.
 
         Returns:
@@ -433,8 +528,8 @@ class Store(Views):
         Raises:
             ValueError: a value is missing or does not fit, or every lane has an open life. Nothing was stored.
 
-        Example:
-            >>> wider = Store(store.observation_spaces, store.action_spaces, capacity=100, lanes=4)
+        Examples:
+            >>> wider = mr.Store(store.observation_spaces, store.action_spaces, capacity=100, lanes=4)
             >>> wider.extend(store)
             3
         """
@@ -448,7 +543,7 @@ class Store(Views):
         Raises:
             MemoryError: the device has no room for it.
 
-        Example:
+        Examples:
             >>> mr.AgentSampler(store.to("cpu"), "a").all().obs
             tensor([0, 1, 2])
         """
@@ -463,6 +558,11 @@ class Store(Views):
 
         Raises:
             FileExistsError: `path` holds something that is not a checkpoint.
+
+        Examples:
+            >>> store.save("checkpoint")
+            >>> len(mr.Store.load("checkpoint"))
+            3
         """
         save_checkpoint(on_host(self.rings), path)
 
@@ -484,10 +584,17 @@ class Store(Views):
             mmap: map the files instead of reading them. Such a store is read-only. Compressed observations are
                 unpacked into a temporary file first.
             storage: as for `Store`. Any checkpoint loads into any kind of column.
-            shared, device: as for `Store`.
+            shared: as for `Store`.
+            device: as for `Store`.
 
         Raises:
             CheckpointError: a file is damaged, missing or of a newer format.
+
+        Examples:
+            >>> store.save("checkpoint")
+            >>> smaller = mr.Store.load("checkpoint", capacity=3)  # Two steps, and the newest observation.
+            >>> mr.AgentSampler(smaller, "a").all().obs.tolist()
+            [1, 2]
         """
         _check_storage(storage)
         device = _checked_device(device, mmap=mmap, storage=storage, shared=shared)
@@ -499,10 +606,18 @@ class Store(Views):
         """Reopen a store made with `path=`, with every `add` that had returned before its process ended.
 
         Args:
-            readonly: change no file, and follow what another program writes.
+            readonly: change no file, and follow what another program writes. See docs/processes.md.
 
         Raises:
             RuntimeError: the store has a writer, and `readonly` is false.
+
+        Examples:
+            >>> with mr.Store(store.observation_spaces, store.action_spaces, 100, path="replay") as on_disk:
+            ...     on_disk.extend(store)
+            3
+            >>> with mr.Store.open("replay") as again:
+            ...     len(again)
+            3
         """
         return cls.from_rings(follow_on_disk(path) if readonly else reopen_on_disk(path))
 

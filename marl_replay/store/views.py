@@ -59,32 +59,49 @@ class Views:
 
     @property
     def obs(self) -> Any:
+        """A read-only view `[agents, capacity, ...]` of the observations, in ring order, lane after lane.
+
+        Like the other views, it shows later writes. If a store has several groups, read all views from a `Group`.
+        A compressed store has no `obs`. On a device it is a tensor there, which torch cannot make read-only.
+        """
         return field_view(self.rings, "obs", self._first_agent())
 
     @property
     def action(self) -> Any:
+        """A read-only view `[agents, capacity, ...]` of the actions. It has zeros in a row that is no step."""
         return field_view(self.rings, "action", self._first_agent())
 
     @property
     def reward(self) -> np.ndarray:
+        """A read-only view `[agents, capacity]` of the rewards, float32. It is 0 in a row that is no step."""
         return header_view(self.rings, "reward", self._first_agent())
 
     @property
     def terminated(self) -> np.ndarray:
+        """A read-only view `[agents, capacity]`: whether the row's step ended its life by termination."""
         return header_view(self.rings, "terminated", self._first_agent())
 
     @property
     def truncated(self) -> np.ndarray:
+        """A read-only view `[agents, capacity]`: whether the row's step ended its life by truncation."""
         return header_view(self.rings, "truncated", self._first_agent())
 
     @property
     def is_step(self) -> np.ndarray:
-        """Whether the agent acted on the row's observation, and `clear()` has not dropped that step."""
+        """A read-only view `[agents, capacity]`: whether the agent acted there, and `clear()` has not dropped it."""
         return header_view(self.rings, "is_step", self._first_agent())
 
 
 class Group(Views):
-    """Agents whose observations and actions agree in shape and dtype, and their views."""
+    """Agents whose observations and actions agree in shape and dtype, and their views.
+
+    `store.group(agent)` and `store.groups` give them.
+
+    Examples:
+        >>> group = store.group("a")
+        >>> group.agents, group.reward[0, :4].tolist()
+        (['a', 'b'], [1.0, 2.0, 3.0, 0.0])
+    """
 
     def __init__(self, rings: Rings, number: int) -> None:
         self.rings = rings
@@ -95,6 +112,7 @@ class Group(Views):
 
     @property
     def agents(self) -> list[Agent]:
+        """The agents along the first axis of the views."""
         return list(self.rings.schema.group_names[self._number])
 
     def __repr__(self) -> str:

@@ -46,7 +46,11 @@ class Holder:
 
 
 class Recorder:
-    """Mixed into a wrapper of the environment's own kind."""
+    """What `record` adds to a wrapper of the environment's own kind. A recorder cannot be pickled or copied.
+
+    Attributes:
+        store (Store): where it writes.
+    """
 
     env: Any
     _device: str | None = None
@@ -75,7 +79,27 @@ class Recorder:
         raise cannot_be_copied()
 
     def set_extras(self, extras: Mapping[Any, Any]) -> None:
-        """Give the next step's extras, `{agent: {name: value}}`. Those left out are read from its infos."""
+        """Give the next step's extras, `{agent: {name: value}}`. Those left out are read from its infos.
+
+        Values are checked and copied now, and count for one step. The form depends on the environment:
+
+        - PettingZoo: as above.
+        - Gymnasium, with one agent: also `{name: value}`.
+        - A vector environment of Gymnasium or SuperSuit: `{name: array}`, in the order of the actions.
+        - VMAS, or a vector of Tuples of agents: `{agent: {name: [copies, ...]}}`.
+
+        Raises:
+            ValueError: a name is not among the store's `extras`, or a value does not fit its space.
+
+        Examples:
+            >>> from marl_replay.envs import Counting
+            >>> env = mr.record(Counting(agents=1), 100, extras={"log_prob": spaces.Box(-np.inf, 0, ())})
+            >>> observations, infos = env.reset()
+            >>> env.set_extras({"agent_0": {"log_prob": -1.5}})
+            >>> _ = env.step({"agent_0": 0})
+            >>> mr.AgentSampler(env.store).all().extras["log_prob"].tolist()
+            [-1.5]
+        """
         self._extras = self._copy_extras_by_agent(extras)
 
     def _copy_extras_by_agent(self, extras: Mapping[Any, Any], lead: tuple[int, ...] = ()) -> dict[Agent, Any]:

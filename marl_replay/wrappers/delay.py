@@ -27,8 +27,24 @@ def delay_observations(
 ) -> Any:
     """Show each agent its observation of `delay` steps ago and its actions since, as one float32 vector.
 
-    Put it outside the recorder, which then stores the true observations. Rewards and flags stay current, and
-    so does the action mask, in the infos. `delay` may be a dict with every agent's.
+    That is the `augmented_obs` of a sampler with the same options. Put this outside the recorder, which then stores
+    the true observations. Rewards and flags stay current, and so does the action mask, in the infos.
+
+    Args:
+        delay: a number of steps, or a dict with every agent's.
+        history: as for `Sampler`.
+        padding: as for `Sampler`.
+
+    Raises:
+        ValueError: `env` is VMAS, or has a recorded Tuple of agents. Act on `latest().augmented_obs` there.
+
+    Examples:
+        >>> from marl_replay.envs import Counting  # Agent i sees [i, episode, step], and has 4 actions.
+        >>> env = mr.delay_observations(mr.record(Counting(agents=1), capacity=100), delay=1)
+        >>> observations, infos = env.reset()
+        >>> observations, *_ = env.step({"agent_0": 2})
+        >>> observations["agent_0"].tolist()  # What it saw at step 0, and then its action, one-hot.
+        [0.0, 1.0, 0.0, 0.0, 0.0, 1.0, 0.0]
     """
     if delay is None:
         raise ValueError("delay must be a whole number of at least 0, but is None.")

@@ -58,15 +58,29 @@ def record(
     Args:
         env: a PettingZoo parallel or AEC environment, a Gymnasium environment, a vector environment of Gymnasium or
             SuperSuit, or VMAS. The result is of the same kind, and returns what `env` does.
-        capacity: rows per agent of a new store, made with `store_options`. With `turn_based=True` among them, the
-            agents of a parallel environment may act at different times.
+        capacity: rows per agent of a new store. Give either this or `store`.
         state: also record `env.state()`.
         agents: the agents to record, where the environment cannot name them or only some are wanted. For a
             Gymnasium environment with Tuple spaces, a name for each part.
-        store, lane: an existing store instead, and the lane to write; for a vector environment, the first.
+        store: an existing store to write into.
+        lane: the lane to write; for a vector environment, the first.
+        **store_options: those of `Store`, for a new one. With `turn_based=True`, the agents of a parallel environment
+            may act at different times.
+
+    Returns:
+        The recorder, which has `.store` and `.set_extras(extras)`. docs/recording.md has a recipe for each kind.
 
     Raises:
         ValueError: a wrapper underneath hides something that a replay needs. The message says what to change.
+
+    Examples:
+        >>> from marl_replay.envs import Counting  # Agent i sees [i, episode, step].
+        >>> env = mr.record(Counting(agents=2), capacity=100)
+        >>> observations, infos = env.reset()
+        >>> _ = env.step({"agent_0": 0, "agent_1": 3})
+        >>> batch = mr.AgentSampler(env.store, "agent_1").all()
+        >>> batch.obs.tolist(), batch.action.tolist(), batch.next_obs.tolist()
+        ([[1.0, 1.0, 0.0]], [3], [[1.0, 1.0, 1.0]])
     """
     kind = kind_of(env)
     for layer in layers(env):

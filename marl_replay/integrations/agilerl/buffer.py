@@ -38,13 +38,28 @@ class ReplayBuffer(replay_buffer.ReplayBuffer):
         env: the `VectorEnv` or `KeepFinalObservation` that the trainer is given.
         capacity: as for `Store`. A step of all agents takes one row, and an episode's final observation one more.
         device: of the draws.
-        options: `path`, `compress` or `storage` for the store; `selector`, `stride`, `transform` or `seed` for the
+        **options: `path`, `compress` or `storage` for the store; `selector`, `stride`, `transform` or `seed` for the
             sampler. These learners know no discounts or weights, so there are no n-step returns or priorities.
 
     Attributes:
         store: a lane for each copy. Its actions are the actors' outputs, as AgileRL stores them.
         sampler: a `JointSampler` of NumPy arrays.
         env: it is not pickled. Assign it again to add to a loaded memory.
+        size (int): the same as `len(memory)`.
+
+    Examples:
+        >>> from agilerl.algorithms import MADDPG
+        >>> from agilerl.training.train_multi_agent_off_policy import train_multi_agent_off_policy
+        >>> from marl_replay.envs import Counting
+        >>> from marl_replay.integrations.agilerl import KeepFinalObservation, ReplayBuffer
+        >>> env = KeepFinalObservation(Counting(agents=2))
+        >>> memory = ReplayBuffer(env, capacity=100)
+        >>> agents = env.possible_agents
+        >>> learner = MADDPG([*map(env.observation_space, agents)], [*map(env.action_space, agents)], agents)
+        >>> settings = {"max_steps": 10, "evo_steps": 10, "verbose": False}
+        >>> _ = train_multi_agent_off_policy(env, "counting", "MADDPG", [learner], memory, **settings)
+        >>> len(memory), memory.sample(32)["obs", "agent_0"].shape
+        (10, torch.Size([32, 3]))
     """
 
     def __init__(
@@ -86,15 +101,18 @@ class ReplayBuffer(replay_buffer.ReplayBuffer):
         return vars(self) | {"env": None}
 
     def __len__(self) -> int:
+        """The steps held, over all copies of the environment."""
         return len(self.store)
 
     size = property(__len__)
 
     @property
     def is_full(self) -> bool:
+        """Whether every row of every lane is in use."""
         return bool((self.store.rings.rows_held == self.store.rings.schema.ring_size).all())
 
     def clear(self) -> None:
+        """Truncate the open episodes, and drop all steps."""
         end_episodes(self.store)
         self.store.clear()
 

@@ -24,7 +24,18 @@ class Ending(NamedTuple):
 
 
 class KeepFinalObservation(BaseParallelWrapper):
-    """Wrap one environment in this, outermost, to train on it without `VectorEnv`. It changes no result."""
+    """Wrap one environment in this, outermost, to train on it without `VectorEnv`. It changes no result.
+
+    Examples:
+        >>> from marl_replay.envs import Counting  # Agent i sees [i, episode, step].
+        >>> from marl_replay.integrations.agilerl import KeepFinalObservation
+        >>> env = KeepFinalObservation(Counting(agents=1, length=1))
+        >>> _ = env.reset()
+        >>> _ = env.step({"agent_0": 0})
+        >>> _ = env.reset()
+        >>> env.ending.final_observations["agent_0"].tolist()
+        [0.0, 1.0, 1.0]
+    """
 
     def __init__(self, env: ParallelEnv) -> None:
         super().__init__(env)
@@ -32,6 +43,7 @@ class KeepFinalObservation(BaseParallelWrapper):
         """Of the newest step, if a life ended or began in it. It outlasts the reset that follows."""
 
     def step(self, actions: Any) -> Any:
+        """Step the environment, and note in `ending` who was truncated or joined, and any final observations."""
         acting = set(self.env.agents)
         observations, _, terminations, truncations, _ = result = self.env.step(actions)
         joined = [agent for agent in terminations if agent not in acting]
@@ -42,14 +54,30 @@ class KeepFinalObservation(BaseParallelWrapper):
         return result
 
     def take_endings(self) -> list[Ending | None] | None:
-        """For each copy, the newest step's ending; or None if no copy has one. It is given only once."""
+        """For each copy, the newest step's ending; or None if no copy has one. It is given only once.
+
+        `ReplayBuffer.add` calls this, so do not call it yourself while a memory is being filled.
+        """
         ending = self.ending
         self.ending = None
         return None if ending is None else [ending]
 
 
 class VectorEnv(AsyncPettingZooVecEnv):
-    """`AsyncPettingZooVecEnv`, with the same arguments, which puts each copy into a `KeepFinalObservation`."""
+    """`AsyncPettingZooVecEnv`, with the same arguments, which puts each copy into a `KeepFinalObservation`.
+
+    Examples:
+        >>> from marl_replay.envs import Counting  # Agent i sees [i, episode, step].
+        >>> from marl_replay.integrations.agilerl import VectorEnv
+        >>> env = VectorEnv([lambda: Counting(agents=1, length=1)])
+        >>> _ = env.reset()
+        >>> observations, *_ = env.step({"agent_0": np.array([0])})
+        >>> observations["agent_0"].tolist()  # The next episode has begun.
+        [[0.0, 2.0, 0.0]]
+        >>> env.take_endings()[0].final_observations["agent_0"].tolist()
+        [0.0, 1.0, 1.0]
+        >>> env.close()
+    """
 
     def __init__(self, env_fns: Sequence[Callable[[], ParallelEnv]], *args: Any, **options: Any) -> None:
         self._endings: list[Ending | None] | None = None
@@ -57,10 +85,12 @@ class VectorEnv(AsyncPettingZooVecEnv):
         super().__init__([functools.partial(_kept, build) for build in env_fns], *args, **options)
 
     def reset_async(self, *args: Any, **options: Any) -> None:
+        """As in AgileRL: tell every copy to reset."""
         self._were_alive = False
         super().reset_async(*args, **options)
 
     def step_wait(self, timeout: float | None = None) -> Any:
+        """As in AgileRL: wait for the step's results. If a life ended or began, it also fetches the copies' endings."""
         _, _, terminations, truncations, _ = result = super().step_wait(timeout)
         flags = np.add(list(terminations.values()), list(truncations.values()), dtype=float)  # NaN for the missing.
         are_alive = flags == 0

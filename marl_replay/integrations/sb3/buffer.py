@@ -27,14 +27,22 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
     Args:
         optimize_memory_usage: it changes nothing, since each observation is always stored once.
-        n_steps, gamma: for n-step returns. The algorithm does not pass its own, so repeat its `gamma` here.
-        options: `path`, `compress` or `storage` for the store; `priority`, `selector`, `stride` or `seed` for the
+        n_steps: for n-step returns. The algorithm does not pass its own.
+        gamma: for n-step returns. The algorithm does not pass this either, so repeat its `gamma` here.
+        **options: `path`, `compress` or `storage` for the store; `priority`, `selector`, `stride` or `seed` for the
             sampler. A store that is already at `path` is continued.
 
     Attributes:
-        store: one agent, with a lane for each environment. Box actions are scaled to [-1, 1].
-        sampler: an `AgentSampler` of NumPy arrays.
+        store (Store): one agent, with a lane for each environment. Box actions are scaled to `[-1, 1]`.
+        sampler (AgentSampler): it gives NumPy arrays.
         last_batch: the `mr.Batch` behind the newest samples, with their `index` and `weight`.
+
+    Examples:
+        >>> from stable_baselines3 import DQN
+        >>> from marl_replay.integrations.sb3 import ReplayBuffer
+        >>> model = DQN("MlpPolicy", "CartPole-v1", buffer_size=100, replay_buffer_class=ReplayBuffer).learn(8)
+        >>> len(model.replay_buffer.store), model.replay_buffer.sample(32).observations.shape
+        (8, torch.Size([32, 4]))
     """
 
     last_batch: Batch | None = None
@@ -85,6 +93,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
     @cached_property
     def store(self) -> Store:
+        """One agent, with a lane for each environment. With `path`, it is opened on first use."""
         actions = self.action_space
         if isinstance(actions, spaces.Box):
             actions = spaces.Box(-1, 1, actions.shape, np.float32)
@@ -99,6 +108,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
     @cached_property
     def sampler(self) -> AgentSampler:
+        """The sampler behind `sample`. It gives NumPy arrays."""
         options = self._sampler_options | self._further_options()
         return AgentSampler(self.store, n_step=self.n_steps, gamma=self.gamma, **options)
 
@@ -119,6 +129,13 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
         Raises:
             ValueError: a value does not fit its space, or an action or a reward is not finite. Nothing was stored.
+
+        Examples:
+            >>> from marl_replay.integrations.sb3 import ReplayBuffer
+            >>> buffer = ReplayBuffer(100, spaces.Discrete(9), spaces.Discrete(2), device="cpu")
+            >>> buffer.add(np.array([3]), np.array([4]), np.array([1]), np.array([0.5]), np.array([False]), [{}])
+            >>> buffer.sample(1).next_observations.tolist()
+            [[4]]
         """
         terminated = done
         if not np.count_nonzero(done):
@@ -140,6 +157,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         return len(self.store) // self.n_envs
 
     def reset(self) -> None:
+        """Truncate the open episodes, and drop all steps."""
         super().reset()
         end_episodes(self.store)
         self.store.clear()

@@ -25,6 +25,14 @@ class HerReplayBuffer(ReplayBuffer, stable_baselines3.HerReplayBuffer):
 
     Each draw is relabelled with the probability `n_sampled_goal / (n_sampled_goal + 1)`. Steps of an episode that is
     still open are drawn too, with the goals achieved so far.
+
+    Examples:
+        >>> from stable_baselines3 import DQN
+        >>> from stable_baselines3.common.envs import BitFlippingEnv
+        >>> from marl_replay.integrations.sb3 import HerReplayBuffer
+        >>> model = DQN("MultiInputPolicy", BitFlippingEnv(4), buffer_size=100, replay_buffer_class=HerReplayBuffer)
+        >>> model.learn(8).replay_buffer.sample(32).observations["desired_goal"].shape
+        torch.Size([32, 4])
     """
 
     _normalizer: VecNormalize | None = None
@@ -80,15 +88,18 @@ class HerReplayBuffer(ReplayBuffer, stable_baselines3.HerReplayBuffer):
         return {name: value for name, value in super().__getstate__().items() if name != "env"}
 
     def add(self, obs: Tree, next_obs: Tree, action: Any, reward: Any, done: Any, infos: list[dict[str, Any]]) -> None:
+        """As `ReplayBuffer.add`. With `copy_info_dict`, the infos are kept for `compute_reward`."""
         place = self.pos
         super().add(obs, next_obs, action, reward, done, infos)
         if self.copy_info_dict:
             self.infos[place] = infos
 
     def truncate_last_trajectory(self) -> None:
+        """Truncate the open episode of every environment."""
         end_episodes(self.store)
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
+        """As `ReplayBuffer.sample`. A relabelled draw has its reward from the environment's `compute_reward`."""
         self._normalizer = env if self.n_steps > 1 else None
         try:
             return super().sample(batch_size, env)

@@ -49,11 +49,20 @@ class ReplayBuffer:
         lanes: the copies of the environment that a batch comes from, if these are more than those of `env`.
         priority_key: where `update_tensordict_priority` finds the errors.
         device: of the draws.
-        options: those of a `JointSampler`; and `path`, `compress` or `storage` for the store.
+        **options: those of a `JointSampler`; and `path`, `compress` or `storage` for the store.
 
     Attributes:
-        store, sampler: a `Store` and its `JointSampler` of NumPy arrays. They are replaced when a batch first shows
-            the policy's own keys, and with a `path` at the first batch.
+        storage (Store): `store`, under the name that TorchRL's trainers ask for.
+        add (Callable): another name for `extend`.
+
+    Examples:
+        >>> from torchrl.envs import PendulumEnv
+        >>> from marl_replay.integrations.torchrl import ReplayBuffer
+        >>> env = PendulumEnv()
+        >>> buffer = ReplayBuffer(env, capacity=100, batch_size=32)
+        >>> buffer.extend(env.rollout(3))
+        >>> len(buffer), buffer.sample()["next", "reward"].shape
+        (3, torch.Size([32, 1]))
     """
 
     def __init__(
@@ -111,19 +120,26 @@ class ReplayBuffer:
 
     @property
     def sampler(self) -> JointSampler:
+        """The sampler behind `sample`. It gives NumPy arrays, and is replaced whenever `store` is."""
         return self._parts.sampler
 
     @property
     def store(self) -> Store:
+        """What holds the steps.
+
+        It is replaced when a batch first shows the policy's own keys, with a `path` at the first batch, and by `loads`.
+        """
         return self.sampler.store
 
     storage = store  # TorchRL's trainers ask this for a `device`, and take none for the CPU.
 
     @property
     def write_count(self) -> int:
+        """All steps ever added."""
         return self.store.total_steps
 
     def __len__(self) -> int:
+        """The steps held, over all copies of the environment."""
         return len(self.store)
 
     # Writing
@@ -165,6 +181,7 @@ class ReplayBuffer:
     add = extend
 
     def empty(self) -> None:
+        """Truncate the open episodes, and drop all steps."""
         end_episodes(self.store)
         self.store.clear()
 
@@ -200,14 +217,28 @@ class ReplayBuffer:
     # Priorities
 
     def update_priority(self, index: Any, priority: Any) -> None:
-        """A step's error is the largest along any further axes. Without priorities or a selector, nothing happens."""
+        """Set the priorities of a draw's `index` from the errors in `priority`.
+
+        A step's error is the largest along any further axes. Without priorities or a selector, nothing happens.
+
+        Examples:
+            >>> from torchrl.envs import PendulumEnv
+            >>> from marl_replay.integrations.torchrl import ReplayBuffer
+            >>> env = PendulumEnv()
+            >>> buffer = ReplayBuffer(env, capacity=100, priority=mr.Priority(alpha=1, epsilon=0))
+            >>> buffer.extend(env.rollout(2))
+            >>> index = buffer[:]["index"]
+            >>> buffer.update_priority(index, np.array([[1.0, -3.0], [2.0, 0.0]]))
+            >>> buffer.sampler.priorities(index).tolist()
+            [3.0, 2.0]
+        """
         learners = [selector for selector in self.sampler.selectors if hasattr(selector, "update")]
         if self._options.get("priority") is not None or learners:
             index = to_numpy(index).ravel()
             self.sampler.update_priorities(index, np.abs(to_numpy(priority)).reshape(len(index), -1).max(1))
 
     def update_tensordict_priority(self, data: TensorDictBase) -> None:
-        """From the errors that losses have put into a draw or its groups. Absent agents do not count."""
+        """Set priorities from the errors that losses have put into a draw or its groups. Absent agents do not count."""
         errors = errors_of(data, as_key(self.priority_key), self._parts.plan)
         if errors is not None:
             self.update_priority(data.get("index"), errors)
@@ -215,7 +246,20 @@ class ReplayBuffer:
     # Keeping it
 
     def dumps(self, path: PathLike) -> None:
-        """Write a directory with a checkpoint of the store, the keys and the sampler's state."""
+        """Write a directory with a checkpoint of the store, the keys and the sampler's state.
+
+        Examples:
+            >>> from torchrl.envs import PendulumEnv
+            >>> from marl_replay.integrations.torchrl import ReplayBuffer
+            >>> env = PendulumEnv()
+            >>> buffer = ReplayBuffer(env, capacity=100)
+            >>> buffer.extend(env.rollout(3))
+            >>> buffer.dumps("buffer")
+            >>> again = ReplayBuffer(env, capacity=100)
+            >>> again.loads("buffer")
+            >>> len(again)
+            3
+        """
         directory = as_path(path)
         directory.mkdir(parents=True, exist_ok=True)
         plan, sampler, _ = self._parts
@@ -252,6 +296,7 @@ class ReplayBuffer:
             }
 
     def load_state_dict(self, state: dict[str, torch.Tensor]) -> None:
+        """As `loads`, from what `state_dict()` gave."""
         with tempfile.TemporaryDirectory() as directory:
             for name, content in state.items():
                 file = Path(directory, name).resolve()

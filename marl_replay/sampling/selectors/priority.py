@@ -27,6 +27,20 @@ class Priority:
     """Draw a step in proportion to `(abs(error) + epsilon) ** alpha`.
 
     `batch.weight` is `(priority / least priority in the batch) ** -beta`. Anneal it through `sampler.beta`.
+
+    Give it to a sampler as `priority=`. See docs/sampling.md#priorities.
+
+    Args:
+        alpha: how much the errors count. With 0, all steps are equally likely.
+        beta: the first exponent of the importance weights.
+        epsilon: it keeps a step whose error is 0 drawable.
+
+    Examples:
+        >>> sampler = mr.AgentSampler(store, "a", priority=mr.Priority(alpha=1, beta=1, epsilon=0), seed=0)
+        >>> sampler.update_priorities(sampler.indices(), [1.0, 2.0, 4.0])
+        >>> batch = sampler.sample(100)
+        >>> sorted(set(zip(batch.obs.tolist(), batch.weight.tolist())))
+        [(0, 1.0), (1, 0.5), (2, 0.25)]
     """
 
     alpha: float = 0.6

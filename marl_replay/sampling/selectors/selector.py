@@ -15,10 +15,12 @@ class Selector(abc.ABC):
     `sampler.selectors`. It calls them one at a time, and no writer waits for them.
 
     A subclass may also define:
+
+
     - `update(index, errors)`, which `update_priorities` calls with flat arrays of the pool's own steps;
     - `state_dict()` and `load_state_dict(state)`, which the sampler's methods of those names call.
 
-    Example:
+    Examples:
         >>> class Oldest(mr.Selector):
         ...     def select(self, steps, n, rng):
         ...         return steps[np.arange(n) % len(steps)]
@@ -33,6 +35,8 @@ class Selector(abc.ABC):
         It is called again for any that a writer overwrites meanwhile, so `n` may be less than the batch size.
 
         Args:
+            steps: the indices of the pool's drawable steps.
+            n: how many to choose. A step may be chosen more than once.
             rng: the sampler seeds it and saves it. Use no other source of randomness.
 
         Returns:

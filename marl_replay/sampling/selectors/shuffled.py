@@ -13,12 +13,18 @@ class Shuffled(Selector):
 
     No step comes twice before all that were drawable at the start of the pass have come or gone. A batch that
     finishes a pass is filled from the next. It keeps 8 bytes for each step that is still to come.
+
+    Examples:
+        >>> sampler = mr.AgentSampler(store, "a", selector=mr.Shuffled())
+        >>> sorted(sampler.sample(6).obs.tolist())  # Two passes.
+        [0, 0, 1, 1, 2, 2]
     """
 
     def __init__(self) -> None:
         self._to_come = np.empty(0, np.int64)
 
     def select(self, steps: Steps, n: int, rng: np.random.Generator) -> np.ndarray:
+        """The next `n` indices of the pass. Those that are no longer among `steps` are passed over."""
         chosen = np.empty(0, np.int64)
         while len(chosen) < n:
             if not len(self._to_come):
@@ -42,9 +48,11 @@ class Shuffled(Selector):
         return removed
 
     def state_dict(self) -> dict[str, Any]:
+        """The steps of this pass that are still to come. The sampler's `state_dict` includes it."""
         return {"to_come": self._to_come.astype("<i8").tobytes() or None}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on with the pass that `state_dict()` saved."""
         self._to_come = np.frombuffer(state["to_come"] or b"", "<i8").astype(np.int64)
 
     def __repr__(self) -> str:

@@ -43,6 +43,13 @@ class Steps:
 
     That order is by agent, then lane, oldest first. `len`, `steps[positions]`, `newest` and `holds` cost no time in
     proportion to the store. It is valid only during the `select` that it was given to.
+
+    Examples:
+        >>> class Ends(mr.Selector):
+        ...     def select(self, steps, n, rng):
+        ...         return np.resize(steps[[0, len(steps) - 1]], n)
+        >>> mr.AgentSampler(store, "a", selector=Ends()).sample(4).obs.tolist()
+        [0, 2, 0, 2]
     """
 
     def __init__(self, drawable: DrawableSteps, pool: int, most_per_ring: int = _ALL) -> None:
@@ -78,12 +85,30 @@ class Steps:
         return array
 
     def newest(self, k: int) -> "Steps":
-        """The same sequence, with only the newest `k` steps of each agent and lane."""
+        """The same sequence, with only the newest `k` steps of each agent and lane.
+
+        Examples:
+            >>> class LastTwo(mr.Selector):
+            ...     def select(self, steps, n, rng):
+            ...         return np.resize(steps.newest(2)[:], n)
+            >>> mr.AgentSampler(store, "a", selector=LastTwo()).sample(4).obs.tolist()
+            [1, 2, 1, 2]
+        """
         self._check_current()
         return Steps(self._drawable, self._pool, min(whole_number("k", k, 0), self._most_per_ring))
 
     def holds(self, index: Any) -> np.ndarray:
-        """Which of any integers are among these steps: a bool array of the same shape."""
+        """Which of any integers are among these steps: a bool array of the same shape.
+
+        Examples:
+            >>> both = mr.AgentSampler(store, ["a", "b"]).indices()
+            >>> class Curious(mr.Selector):
+            ...     def select(self, steps, n, rng):
+            ...         print(steps.holds(both).tolist())
+            ...         return steps[:n]
+            >>> batch = mr.AgentSampler(store, "a", selector=Curious()).sample(1)
+            [True, True, True, False, False, False]
+        """
         self._check_current()
         index = as_index(index)
         picks, _ = self._drawable.look_up(index.reshape(1, -1), self._pool)

@@ -11,12 +11,24 @@ from marl_replay.sampling.selectors.steps import Steps
 
 
 class Subset(Selector):
-    """Uniform over those of these steps that are still drawable. `index` may have any shape, and repeats."""
+    """Uniform over those of these steps that are still drawable. `index` may have any shape, and repeats.
+
+    Examples:
+        >>> batch = mr.AgentSampler(store, "a").all()
+        >>> selector = mr.Subset(batch.index[batch.reward == 2])
+        >>> mr.AgentSampler(store, "a", selector=selector).sample(4).reward.tolist()
+        [2.0, 2.0, 2.0, 2.0]
+    """
 
     def __init__(self, index: Any) -> None:
         self.index = np.unique(as_index(index))
 
     def select(self, steps: Steps, n: int, rng: np.random.Generator) -> np.ndarray:
+        """`n` of the given indices that are among `steps`, with replacement.
+
+        Raises:
+            NotEnoughData: none of them is.
+        """
         tries = 2 * n
         while tries < len(self.index):  # Usually most are held, and there is no need to look at all.
             index = self.index[rng.integers(len(self.index), size=tries)]
