@@ -23,7 +23,8 @@ from marl_replay.distributed.cluster import answers
 from marl_replay.distributed.writer import Chunk
 from marl_replay.files import manifest
 from tests.compare import STEP_FIELDS, assert_same
-from tests.pages import program
+from tests.docstrings import ON_RAY, examples_in, given_names, run_example
+from tests.pages import blocks, program
 from tests.play import RandomPlay, live, numbers_store
 from tests.reference import tree
 from tests.released.test_format_1 import FORMAT_1
@@ -434,6 +435,17 @@ def test_a_stalled_shard_holds_its_collector_back(ray):
 
 def test_the_code_of_the_docs_page_runs():
     exec(program("docs/distributed.md"), {"__name__": "__main__"})
+
+
+def test_the_examples_of_the_docstrings_give_what_they_show(tmp_path, monkeypatch):
+    """They share one service, since a shard takes seconds to start."""
+    monkeypatch.chdir(tmp_path)
+    exec(blocks("docs/api/distributed.md", "py")[0], names := given_names())
+
+    with names["service"] as service:
+        reports = [run_example(own, distributed=distributed, service=service) for own in examples_in(ON_RAY)]
+
+    assert reports and not any(reports), "".join(reports)
 
 
 def test_a_sharded_store_and_its_samplers_state_of_format_1_open_whole():

@@ -11,6 +11,7 @@ from gymnasium import spaces
 import marl_replay as mr
 from envs import Counting
 from marl_replay.environments import make
+from tests.docstrings import IN_AGILERL, examples_in, lacking, public_names, run_example
 from tests.pages import blocks
 
 pytest.importorskip("agilerl")
@@ -219,3 +220,16 @@ def test_the_code_of_the_manual_runs(tmp_path, monkeypatch):
     exec(code, names := {})
 
     assert len(names["memory"]) > 0
+
+
+@pytest.mark.parametrize("docstring", examples_in(IN_AGILERL), ids=lambda docstring: docstring.name)
+def test_the_example_of_a_docstring_gives_what_it_shows(docstring, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    report = run_example(docstring)
+
+    assert not report, report
+
+
+def test_all_that_is_public_has_a_docstring_and_each_class_an_example():
+    assert [fault for name, value in public_names(IN_AGILERL).items() for fault in lacking(name, value)] == []
