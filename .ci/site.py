@@ -1,12 +1,14 @@
 """A MkDocs hook, so that the same Markdown works on a git host and in the site.
 
 README.md becomes the home page. Every other file or folder outside docs/ that a page links to gets a page of its own.
-A docstring's plain mention of a page, such as docs/offline.md#from-files, becomes a link, which MkDocs then checks.
+A docstring's plain mention of a page, such as docs/offline.md#from-files, becomes a link, and is checked.
 """
 
+import logging
 import posixpath
 import re
 from pathlib import Path
+from typing import ClassVar
 from xml.etree.ElementTree import Element
 
 from markdown import Extension, Markdown
@@ -99,10 +101,14 @@ class Mention(InlineProcessor):
     ANCESTOR_EXCLUDES = ("a",)
     page = ""
     """The one that is being rendered."""
+    anchors: ClassVar[set[tuple[str, str]]] = set()
+    """The pages and anchors that were mentioned."""
 
     def handleMatch(self, match: re.Match[str], data: str) -> tuple[Element, int, int]:
         link = Element("a", href=relative(match["place"], self.page) + (match["anchor"] or ""))
         link.text = match[0]
+        if match["anchor"]:
+            self.anchors.add((match["place"], match["anchor"].removeprefix("#")))
         return link, *match.span()
 
 
@@ -114,8 +120,17 @@ class Mentions(Extension):
 
 @event_priority(100)  # Before mkdocstrings takes the extensions, with which it renders the docstrings.
 def on_config(config: MkDocsConfig) -> None:
+    Mention.anchors.clear()
     config.markdown_extensions.append(Mentions())
 
 
 def on_page_markdown(markdown: str, page: Page, **_: object) -> None:
     Mention.page = page.file.src_uri
+
+
+def on_env(_environment: object, files: Files, **_: object) -> None:
+    """All pages are rendered now. MkDocs checks that a docstring's page exists, but not its anchor."""
+    for place, anchor in sorted(Mention.anchors):
+        file = files.get_file_from_path(place)
+        if file and file.page and anchor not in (file.page.present_anchor_ids or ()):
+            logging.getLogger("mkdocs.hooks").warning(f"docs/{place}#{anchor} is mentioned, but has no such anchor.")
