@@ -11,7 +11,7 @@ train: .venv/has-examples
 	$(BIN)/marl-replay train idqn $(ARGS)
 
 test: .venv/has-dev
-	$(BIN)/python -m pytest -q -n 2 -m "not slow" $(ARGS)
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m "not slow" $(ARGS)
 
 # The tests of the core again, with every access of every kernel checked.
 test-checked: .venv/has-dev
@@ -32,7 +32,7 @@ test-slow: .venv/has-dev
 	$(BIN)/python -m pytest -q -n 2 -m slow $(ARGS)
 
 # At the floors of pyproject.toml, and on the newest Python. docs/architecture.md says what each environment leaves out.
-COMPAT := -m pytest -q -n 2 -m "not slow" --skip-missing tests/store tests/sampling tests/wrappers tests/released tests/concurrency/test_sharing.py
+COMPAT := -m pytest -q -n 2 --skip-missing tests/store tests/sampling tests/wrappers tests/released tests/concurrency/test_sharing.py
 COMPAT_TOOLS := hypothesis lbforaging ml-dtypes pygame-ce pytest pytest-xdist rware scipy supersuit
 test-compat: export HYPOTHESIS_EXAMPLES ?= 25
 test-compat: .venv/lowest/is-ready .venv/newest/is-ready

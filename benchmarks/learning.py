@@ -142,10 +142,6 @@ def write_page(folders: dict[str, list[Path]]) -> None:
     labels[:3] = ["first seed", "second seed", "third seed"]
     figure.legend(lines, labels, loc="outside upper center", ncols=len(labels))
     figure.savefig(ROOT / "docs/images/learning.png", dpi=80)
-    headline = Figure(figsize=(6.5, 3.2), layout="tight").subplots()
-    draw(headline, TASKS["vdn"], folders["vdn"])
-    headline.legend(ncols=2)
-    headline.figure.savefig(ROOT / "docs/images/spread.png", dpi=100)
 
 
 def main() -> None:

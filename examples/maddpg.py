@@ -40,17 +40,21 @@ class Args(common.RunArgs):
 
 
 class Actor(nn.Module):
+    """The networks see and give an action as a share, from 0 at its lower bound to 1 at its upper."""
+
     def __init__(self, seen: spaces.Space, actions: spaces.Space, hidden: int) -> None:
         super().__init__()
-        self.low, self.high = common.bounds(actions)
+        self.low, high = common.bounds(actions)
+        self.range = high - self.low
         self.logits = common.mlp(spaces.flatdim(seen), hidden, len(self.low))
 
-    def action(self, logits: torch.Tensor) -> torch.Tensor:
-        return self.low + (self.high - self.low) * logits.sigmoid()
-
-    def forward(self, obs: torch.Tensor, noise: float = 0) -> torch.Tensor:
+    def act(self, obs: torch.Tensor, noise: float) -> torch.Tensor:
         logits = self.logits(obs)
-        return self.action(logits + noise * torch.randn_like(logits) if noise else logits)
+        return self.low + self.range * (logits + noise * torch.randn_like(logits)).sigmoid()
+
+    def taken(self, own: mr.Batch) -> torch.Tensor:
+        """Zeros where the agent is not alive."""
+        return (own.vector("action") - self.low) / self.range.clamp(min=1e-9) * own.alive[:, None]
 
 
 class Networks(nn.Module):
@@ -69,25 +73,24 @@ class Networks(nn.Module):
         return torch.stack([critic(joint)[:, 0] for critic in self.critics])
 
 
-def critic_loss(batch: mr.Batch, nets: Networks, target: Networks) -> torch.Tensor:
+def critic_loss(batch: mr.Batch, taken: list[torch.Tensor], nets: Networks, target: Networks) -> torch.Tensor:
     with torch.no_grad():
-        next_actions = [  # An agent that is gone has zeros, as in the steps that follow.
-            actor(batch[agent].vector("next_obs")) * batch[agent].next_alive[:, None]
+        next_actions = [
+            actor.logits(batch[agent].vector("next_obs")).sigmoid() * batch[agent].next_alive[:, None]
             for agent, actor in zip(batch.agents, target.actors, strict=True)
         ]
         wanted = batch.reward + batch.discount * target.values(batch.flat("next_obs"), *next_actions)
-    return (nets.values(batch.flat("obs"), batch.flat("action")) - wanted)[batch.alive].square().mean()
+    return (nets.values(batch.flat("obs"), *taken) - wanted)[batch.alive].square().mean()
 
 
-def actor_loss(batch: mr.Batch, nets: Networks) -> torch.Tensor:
+def actor_loss(batch: mr.Batch, taken: list[torch.Tensor], nets: Networks) -> torch.Tensor:
     seen = batch.flat("obs")
-    taken = {agent: batch[agent].vector("action") for agent in batch.agents}
     losses = []
-    for agent, actor, critic in zip(batch.agents, nets.actors, nets.critics, strict=True):
-        logits = actor.logits(batch[agent].vector("obs"))
-        actions = {**taken, agent: actor.action(logits)}
+    for i, agent in enumerate(batch.agents):
+        logits = nets.actors[i].logits(batch[agent].vector("obs"))
+        value = nets.critics[i](torch.cat([seen, *taken[:i], logits.sigmoid(), *taken[i + 1 :]], -1))[:, 0]
         # The penalty keeps the sigmoid from saturating, where its gradient would vanish.
-        losses.append(1e-3 * logits.square().mean(-1) - critic(torch.cat([seen, *actions.values()], -1))[:, 0])
+        losses.append(1e-3 * logits.square().mean(-1) - value)
     return torch.stack(losses)[batch.alive].mean()
 
 
@@ -110,14 +113,15 @@ class Agents(common.BaseAgents):
         def act(noise: float) -> common.Actions:
             now = sampler.latest(lane=None)
             actors = zip(now.agents, self.nets.actors, strict=True)
-            return {agent: actor(now[agent].vector("obs"), noise) for agent, actor in actors}
+            return {agent: actor.act(now[agent].vector("obs"), noise) for agent, actor in actors}
 
         return act
 
     def update(self) -> torch.Tensor:
         batch = self.sampler.sample(self.args.batch_size)
-        loss = common.descend(self.for_critics, critic_loss(batch, self.nets, self.target))
-        common.descend(self.for_actors, actor_loss(batch, self.nets))
+        taken = [actor.taken(batch[agent]) for agent, actor in zip(batch.agents, self.nets.actors, strict=True)]
+        loss = common.descend(self.for_critics, critic_loss(batch, taken, self.nets, self.target))
+        common.descend(self.for_actors, actor_loss(batch, taken, self.nets))
         common.follow(self.target, self.nets, self.args.tau)
         return loss
 

@@ -81,7 +81,7 @@ def test_an_install_trains_and_watches_an_environment_of_ones_own(source, tmp_pa
     borrow_dependencies(site)
     (tmp_path / "couriers.py").write_text(blocks("docs/tutorial.md", "py")[0])
 
-    call(command, "train", "idqn", "--env", "couriers:Couriers", "--steps", "8000", "--out", "run", cwd=tmp_path)
+    call(command, "train", "idqn", "--env", "couriers:Couriers", "--steps", "20000", "--out", "run", cwd=tmp_path)
     call(command, "watch", "run", "--out", "play.gif", cwd=tmp_path)
 
     assert json.loads((tmp_path / "run/result.json").read_text())["greedy"][0] > 0.7

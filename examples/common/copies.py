@@ -140,7 +140,7 @@ class Copies:
             if isinstance(space, spaces.Discrete):
                 taken[agent] = (own + space.start).tolist()
             else:
-                taken[agent] = own.reshape(-1, *space.shape).astype(space.dtype)
+                taken[agent] = own.reshape(-1, *space.shape).astype(space.dtype).clip(space.low, space.high)
         return taken
 
     def step(self, actions: Actions) -> None:

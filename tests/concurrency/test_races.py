@@ -135,7 +135,7 @@ def test_amended_observations_are_never_torn(tmp_path):
         story.same(sampler.latest().obs)
 
 
-@pytest.mark.parametrize(("method", "kills"), [("fork", 60), ("spawn", 8)])
+@pytest.mark.parametrize(("method", "kills"), [("fork", 60), pytest.param("spawn", 8, marks=pytest.mark.slow)])
 def test_writers_readers_and_savers_may_be_killed_at_any_moment(tmp_path, place, method, kills):
     store, random = story.new_store(30, 2, width=3000, **place), np.random.default_rng(0)
     jobs = [(story.tell, store, 0), (story.tell, store, 1), (workers.write_back, store), (workers.read, store)]

@@ -9,6 +9,7 @@ from envs import Counting
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.mark.slow
 def test_on_a_cluster_of_two_nodes(pytestconfig):
     """Runs on_cluster.py in a process of its own, with only a loopback network where the system allows that."""
     command = [sys.executable, "examples/local_ray.py", "-m", "pytest", "-q", "-x", "tests/distributed/on_cluster.py"]

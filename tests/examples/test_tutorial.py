@@ -23,8 +23,7 @@ def test_the_couriers_learn_and_the_code_runs():
     Path("couriers.py").write_text(environment)
 
     for flags in commands():
-        shorter = ["--steps", "100" if "--share" in flags else "8000", "--eval-episodes", "20"]
-        assert main(flags + shorter * (flags[0] == "train")) == 0
+        assert main([*flags, "--steps", "100"] if "runs/larger" in flags else flags) == 0
     exec("".join(programs), {})
     del sys.modules["couriers"]
 
