@@ -1,9 +1,9 @@
 """Agents that learn from a store, a file for each algorithm. `marl-replay train NAME` runs one."""
 
 NAMES = {
-    "self_play": "one DQN for all seats of a turn-based game",
     "her": "DQN with hindsight, for environments with goals",
     "idqn": "independent DQN, for any environment with discrete actions",
+    "self_play": "one DQN for all seats of a turn-based game between opponents",
     "mappo": "multi-agent PPO",
     "qmix": "QMIX or VDN, for a team with one reward",
     "recurrent_idqn": "independent DQN with a memory",

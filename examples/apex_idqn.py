@@ -56,7 +56,7 @@ class Agents(common.BaseAgents):
         store = copies.store
         self.choices = store.action_spaces
         self.weights = self.q = nn.ModuleList(
-            common.mlp(spaces.flatdim(store.observation_spaces[agent]), 64, common.count(self.choices[agent]))
+            common.mlp(spaces.flatdim(store.observation_spaces[agent]), 64, common.action_count(self.choices[agent]))
             for agent in store.agents
         )
         self.target = copy.deepcopy(self.q)
@@ -90,7 +90,7 @@ class Agents(common.BaseAgents):
                 after = own.vector("next_obs")
                 best = common.legal(q(after), own.next_action_mask).argmax(-1, keepdim=True)
                 wanted = own.reward + own.discount * target(after).gather(-1, best)[:, 0]
-            errors.append(common.chosen(q(own.vector("obs")), own.action, self.choices[agent]) - wanted)
+            errors.append(common.of_action(q(own.vector("obs")), own.action, self.choices[agent]) - wanted)
         return torch.stack(errors)
 
     def update(self, sampler: distributed.IndependentSampler, batch: mr.Batch, progress: float) -> torch.Tensor:
@@ -98,7 +98,7 @@ class Agents(common.BaseAgents):
         rate = self.args.learning_rate * max(1 - progress, 0)
         loss = common.descend(self.optimizer, (batch.weight * errors.square()).mean(), rate)
         sampler.update_priorities(batch.index, errors)
-        common.follow(self.target, self.q, self.args.tau)
+        common.soft_update(self.target, self.q, self.args.tau)
         self.drawn += self.args.batch_size
         return loss
 

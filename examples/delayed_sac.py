@@ -96,7 +96,7 @@ class Agents(common.BaseAgents):
         self.parts = [self.actor, self.critics, self.target, self.for_actor, self.for_critics, self.sampler]
 
     def player(self, copies: common.Copies) -> common.Player:
-        sampler = copies.view(self.sampler)
+        sampler = copies.sampler_like(self.sampler)
 
         @torch.no_grad()
         def act(explore: float) -> common.Actions:
@@ -105,6 +105,7 @@ class Agents(common.BaseAgents):
         return act
 
     def update(self) -> torch.Tensor:
+        rate = self.args.learning_rate
         temperature = self.args.temperature
         batch = self.sampler.sample(self.args.batch_size)
         obs = batch.vector("obs")
@@ -112,10 +113,11 @@ class Agents(common.BaseAgents):
             next_action, log_probability = self.actor(batch.next_augmented_obs)
             future = self.target(batch.vector("next_obs"), next_action).amin(0) - temperature * log_probability
         errors = self.critics(obs, batch.vector("action")) - (batch.reward + batch.discount * future)
-        loss = common.descend(self.for_critics, errors.square().mean())
+        loss = common.descend(self.for_critics, errors.square().mean(), rate)
         action, log_probability = self.actor(batch.augmented_obs)
-        common.descend(self.for_actor, (temperature * log_probability - self.critics(obs, action).amin(0)).mean())
-        common.follow(self.target, self.critics, self.args.tau)
+        gain = self.critics(obs, action).amin(0) - temperature * log_probability
+        common.descend(self.for_actor, -gain.mean(), rate)
+        common.soft_update(self.target, self.critics, self.args.tau)
         return loss
 
 

@@ -57,6 +57,7 @@ class Args(common.RunArgs):
 
 
 def inputs(batch: mr.Batch, field: str) -> torch.Tensor:
+    """Bits become -1 and 1."""
     return batch.vector(field) * 2 - 1
 
 
@@ -79,7 +80,7 @@ class Agents(common.BaseAgents):
         seen = spaces.flatdim(store.observation_spaces[store.agents[0]])
         self.choices = store.action_spaces[store.agents[0]]
         self.q = nn.Sequential(
-            nn.Linear(seen, args.hidden), nn.ReLU(), nn.Linear(args.hidden, common.count(self.choices))
+            nn.Linear(seen, args.hidden), nn.ReLU(), nn.Linear(args.hidden, common.action_count(self.choices))
         )
         self.target = copy.deepcopy(self.q)
         self.optimizer = torch.optim.Adam(self.q.parameters(), args.learning_rate, fused=True)
@@ -89,7 +90,7 @@ class Agents(common.BaseAgents):
         self.parts = [self.q, self.target, self.optimizer, self.sampler]
 
     def player(self, copies: common.Copies) -> common.Player:
-        sampler = copies.view(self.sampler)
+        sampler = copies.sampler_like(self.sampler)
 
         @torch.no_grad()
         def act(epsilon: float) -> common.Actions:
@@ -106,9 +107,10 @@ class Agents(common.BaseAgents):
             future = common.legal(self.target(inputs(batch, "next_obs")), batch.next_action_mask).amax(-1)
             if not self.has_seen_gain:  # Then no true value is above 0.
                 future = future.clamp(max=0)
-        taken = common.chosen(self.q(inputs(batch, "obs")), batch.action, self.choices)
-        loss = common.descend(self.optimizer, (taken - (batch.reward + batch.discount * future)).square().mean())
-        common.follow(self.target, self.q, self.args.tau)
+        taken = common.of_action(self.q(inputs(batch, "obs")), batch.action, self.choices)
+        errors = taken - (batch.reward + batch.discount * future)
+        loss = common.descend(self.optimizer, errors.square().mean(), self.args.learning_rate)
+        common.soft_update(self.target, self.q, self.args.tau)
         return loss
 
 

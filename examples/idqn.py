@@ -75,7 +75,10 @@ class Args(common.RunArgs):
             return env
         import supersuit
 
-        return supersuit.resize_v1(supersuit.color_reduction_v0(env, mode="full"), 84, 84)
+        try:
+            return supersuit.resize_v1(supersuit.color_reduction_v0(env, mode="full"), 84, 84)
+        except AssertionError as error:
+            raise SystemExit(f"--cnn needs observations that are colour images: {error}") from None
 
     @property
     def lookback(self) -> int:
@@ -111,7 +114,7 @@ class Learner:
             seed=seed,
             device=args.device,
         )
-        self.q = make_network(args, store.observation_spaces[agents[0]], len(agents), common.count(self.choices))
+        self.q = make_network(args, store.observation_spaces[agents[0]], len(agents), common.action_count(self.choices))
         self.target = copy.deepcopy(self.q)
         self.optimizer = torch.optim.Adam(self.q.parameters(), args.learning_rate, fused=True)
 
@@ -141,27 +144,27 @@ class Learner:
             after = self.inputs(batch, "next_obs")
             best = common.legal(self.q(after), batch.next_action_mask).argmax(-1, keepdim=True)
             wanted = batch.reward + batch.discount * self.target(after).gather(-1, best)[:, 0]
-        errors = common.chosen(self.q(self.inputs(batch, "obs")), batch.action, self.choices) - wanted
+        errors = common.of_action(self.q(self.inputs(batch, "obs")), batch.action, self.choices) - wanted
         losses = nn.functional.huber_loss(errors, 0 * wanted, reduction="none") if args.huber else errors.square()
         if args.prioritized:
             losses = losses * batch.weight
             self.sampler.update_priorities(batch.index, errors)
         loss = common.descend(self.optimizer, losses.mean(), args.learning_rate * (1 - progress))
-        common.follow(self.target, self.q, args.tau)
+        common.soft_update(self.target, self.q, args.tau)
         return loss
 
 
 class Agents(common.BaseAgents):
     def __init__(self, args: Args, copies: common.Copies) -> None:
         store = copies.store
-        teams = common.alike(store) if args.share else [[agent] for agent in store.agents]
+        teams = common.alike_agents(store) if args.share else [[agent] for agent in store.agents]
         self.learners = [Learner(args, store, team, 1000 * args.seed + i) for i, team in enumerate(teams)]
         self.weights = nn.ModuleList(learner.q for learner in self.learners)
         self.samplers = [learner.sampler for learner in self.learners]
         self.parts = [part for own in self.learners for part in (own.q, own.target, own.optimizer, own.sampler)]
 
     def player(self, copies: common.Copies) -> common.Player:
-        samplers = {learner: copies.view(learner.sampler) for learner in self.learners}
+        samplers = {learner: copies.sampler_like(learner.sampler) for learner in self.learners}
 
         def act(epsilon: float) -> common.Actions:
             actions: dict[Any, Any] = {}

@@ -36,7 +36,8 @@ class Args(common.RunArgs):
     """The steps before the first update."""
 
     def env_defaults(self) -> dict[str, Any]:
-        return {"continuous_actions": True} if self.env.startswith("mpe/") else {}
+        is_particle_world = self.env.startswith(("mpe/", "simple")) and ":" not in self.env
+        return {"continuous_actions": True} if is_particle_world else {}
 
 
 class Actor(nn.Module):
@@ -107,7 +108,7 @@ class Agents(common.BaseAgents):
         self.parts = [self.nets, self.target, self.for_critics, self.for_actors, self.sampler]
 
     def player(self, copies: common.Copies) -> common.Player:
-        sampler = copies.view(self.sampler)
+        sampler = copies.sampler_like(self.sampler)
 
         @torch.no_grad()
         def act(noise: float) -> common.Actions:
@@ -118,11 +119,12 @@ class Agents(common.BaseAgents):
         return act
 
     def update(self) -> torch.Tensor:
+        rate = self.args.learning_rate
         batch = self.sampler.sample(self.args.batch_size)
         taken = [actor.taken(batch[agent]) for agent, actor in zip(batch.agents, self.nets.actors, strict=True)]
-        loss = common.descend(self.for_critics, critic_loss(batch, taken, self.nets, self.target))
-        common.descend(self.for_actors, actor_loss(batch, taken, self.nets))
-        common.follow(self.target, self.nets, self.args.tau)
+        loss = common.descend(self.for_critics, critic_loss(batch, taken, self.nets, self.target), rate)
+        common.descend(self.for_actors, actor_loss(batch, taken, self.nets), rate)
+        common.soft_update(self.target, self.nets, self.args.tau)
         return loss
 
 

@@ -140,7 +140,7 @@ class Learner:
         if args.is_vmas and not args.independent:
             self.team = mr.JointSampler(store, device=args.device or "cpu")
             state = sum(map(spaces.flatdim, store.observation_spaces.values()))
-        self.actor = Actor(args, len(agents), seen, common.count(self.choices))
+        self.actor = Actor(args, len(agents), seen, common.action_count(self.choices))
         self.critic = Critic(len(agents), seen + state, args.hidden)
         self.optimizer = torch.optim.Adam(
             [*self.actor.parameters(), *self.critic.parameters()], args.learning_rate, eps=1e-5, fused=True
@@ -151,7 +151,7 @@ class Learner:
         memory = batch.extras["memory"][:, 0] if self.args.recurrent else None
         logits, _ = self.actor(batch.vector("obs"), batch.agent_index, memory, batch.first)
         log_probs = common.legal(logits, batch.action_mask).log_softmax(-1)
-        return common.chosen(log_probs, batch.action, self.choices), -(log_probs.exp() * log_probs).sum(-1)
+        return common.of_action(log_probs, batch.action, self.choices), -(log_probs.exp() * log_probs).sum(-1)
 
     def loss(self, part: mr.Batch) -> torch.Tensor:
         args = self.args
@@ -200,7 +200,7 @@ class Learner:
 class Agents(common.BaseAgents):
     def __init__(self, args: Args, copies: common.Copies) -> None:
         self.args = args
-        self.learners = [Learner(args, copies.store, team) for team in common.alike(copies.store)]
+        self.learners = [Learner(args, copies.store, team) for team in common.alike_agents(copies.store)]
         self.weights = nn.ModuleList(learner.actor for learner in self.learners)
         self.samplers = [learner.sampler for learner in self.learners]
         self.parts = [part for own in self.learners for part in (own.actor, own.critic, own.optimizer, own.sampler)]
@@ -211,7 +211,7 @@ class Agents(common.BaseAgents):
         return super().replay_ratio() * self.args.epochs
 
     def player(self, copies: common.Copies) -> common.Player:
-        samplers = {learner.actor: copies.view(learner.sampler) for learner in self.learners}
+        samplers = {learner.actor: copies.sampler_like(learner.sampler) for learner in self.learners}
         lanes = copies.store.lanes
         memories = {actor: torch.zeros(len(own.agents) * lanes, self.args.hidden) for actor, own in samplers.items()}
 

@@ -23,7 +23,7 @@ from marl_replay.schema import map_tree
 class Args(common.RunArgs):
     name = "offline"
     requires = (needs.discrete_actions,)
-    fixed = ("dataset", "copies", "hidden")
+    fixed = ("dataset", "teacher_steps", "dataset_steps", "dataset_epsilon", "updates", "copies", "hidden")
 
     dataset: Path | None = None
     """A checkpoint to learn from. Without one, a teacher is trained briefly and recorded into the run's folder."""
@@ -63,7 +63,9 @@ class Learner(nn.Module):
         self.sampler = mr.AgentSampler(store, agent, n_step=args.n_step, gamma=args.gamma, seed=seed, device="cpu")
         self.moments: Any = None
         self.updates = 0
-        self.q = common.mlp(spaces.flatdim(store.observation_spaces[agent]), args.hidden, common.count(self.choices))
+        self.q = common.mlp(
+            spaces.flatdim(store.observation_spaces[agent]), args.hidden, common.action_count(self.choices)
+        )
         self.target = copy.deepcopy(self.q)
         self.optimizer = torch.optim.Adam(self.q.parameters(), args.learning_rate, fused=True)
 
@@ -76,7 +78,8 @@ class Learner(nn.Module):
 
     def set_extra_state(self, state: Any) -> None:
         moments, self.updates = state
-        self.normalize(moments)
+        if moments is not None:
+            self.normalize(moments)
 
     def update(self, batch: mr.Batch, progress: float, conservatism: float = 0) -> torch.Tensor:
         with torch.no_grad():
@@ -84,11 +87,11 @@ class Learner(nn.Module):
             best = common.legal(self.q(after), batch.next_action_mask).argmax(-1, keepdim=True)
             wanted = batch.reward + batch.discount * self.target(after).gather(-1, best)[:, 0]
         values = self.q(batch.vector("obs"))
-        taken = common.chosen(values, batch.action, self.choices)
+        taken = common.of_action(values, batch.action, self.choices)
         penalty = common.legal(values, batch.action_mask).logsumexp(-1) - taken
         loss = ((taken - wanted).square() + conservatism * penalty).mean()
         loss = common.descend(self.optimizer, loss, self.args.learning_rate * (1 - progress))
-        common.follow(self.target, self.q, self.args.tau)
+        common.soft_update(self.target, self.q, self.args.tau)
         self.updates += 1
         return loss
 
@@ -110,13 +113,16 @@ class Agents(common.BaseAgents):
         self.samplers = [learner.sampler for learner in self.learners]
         self.sources: list[Any] = self.samplers
         if dataset is not None:
-            for learner in self.learners:
+            self.seen_in_dataset = [learner for learner in self.learners if len(learner.sampler)]
+            if not self.seen_in_dataset:
+                raise SystemExit("The dataset has no episode to learn from.")
+            for learner in self.seen_in_dataset:
                 learner.normalize(learner.sampler.moments())
             self.sources = [mr.Mix([sampler, sampler.on(self.store)], [0.5, 0.5]) for sampler in self.samplers]
         self.parts = [self.weights, *(learner.optimizer for learner in self.learners), *self.sources]
 
     def player(self, copies: common.Copies) -> common.Player:
-        samplers = [copies.view(learner.sampler) for learner in self.learners]
+        samplers = [copies.sampler_like(learner.sampler) for learner in self.learners]
 
         @torch.no_grad()
         def act(epsilon: float) -> common.Actions:
@@ -130,7 +136,7 @@ class Agents(common.BaseAgents):
 
     def learn_offline(self, progress: float) -> list[torch.Tensor]:
         size = self.args.batch_size
-        return [own.update(own.sampler.sample(size), progress, self.args.conservatism) for own in self.learners]
+        return [own.update(own.sampler.sample(size), progress, self.args.conservatism) for own in self.seen_in_dataset]
 
     def learn_online(self, steps_before: int, progress: float) -> list[torch.Tensor]:
         """The updates that are due for the steps since then."""
@@ -144,7 +150,7 @@ class Agents(common.BaseAgents):
 
     def replay_ratio(self) -> float:
         """Over the dataset and the steps played since."""
-        learner = self.learners[0]
+        learner = self.seen_in_dataset[0]
         return learner.updates * self.args.batch_size / (learner.sampler.store.total_steps + self.store.total_steps)
 
 
@@ -178,11 +184,11 @@ def main(args: Args) -> None:
     dataset = mr.Store(live.observation_spaces, live.action_spaces, recording.capacity, turn_based=live.turn_based)
     dataset.extend(recording)
     totals = [sum(life.reward.sum() for life in episode.lives) for episode in recording.episodes()]
-    run.note("dataset", totals if copies.team_reward == "sum" else [total / len(live.agents) for total in totals])
+    run.add_result("dataset", totals if copies.sums_rewards else [total / len(live.agents) for total in totals])
 
     agents = run.keep(Agents(args, copies, dataset))
     if "greedy" not in run.results:
-        for progress in run.train(args.updates, lambda: agents.learners[0].updates, unit="update"):
+        for progress in run.train(args.updates, lambda: agents.seen_in_dataset[0].updates, unit="update"):
             run.log_losses(agents.learn_offline(progress))
         run.evaluate()
 

@@ -133,7 +133,7 @@ class Team(nn.Module):
         super().__init__()
         agents = len(store.agents)
         seen = spaces.flatdim(store.observation_spaces[store.agents[0]])
-        self.q = Network(args, agents, seen, common.count(store.action_spaces[store.agents[0]]))
+        self.q = Network(args, agents, seen, common.action_count(store.action_spaces[store.agents[0]]))
         self.state_field = "obs" if store.state_space is None else "state"
         state = agents * seen if store.state_space is None else spaces.flatdim(store.state_space)
         self.mixer = None if args.vdn else Mixer(agents, state)
@@ -145,7 +145,7 @@ class Team(nn.Module):
 class Agents(common.BaseAgents):
     def __init__(self, args: Args, copies: common.Copies) -> None:
         self.args = args
-        self.team_reward = copies.team_reward
+        self.reward_shares = 1 if copies.sums_rewards else len(copies.store.agents)
         self.choices = copies.store.action_spaces[copies.store.agents[0]]
         self.sampler = mr.JointSampler(
             copies.store,
@@ -163,7 +163,7 @@ class Agents(common.BaseAgents):
         self.parts = [self.team, self.target, self.optimizer, self.sampler]
 
     def player(self, copies: common.Copies) -> common.Player:
-        sampler = copies.view(self.sampler)
+        sampler = copies.sampler_like(self.sampler)
         memory = None
 
         @torch.no_grad()
@@ -179,20 +179,26 @@ class Agents(common.BaseAgents):
         """The team's, `[B, time]`, with 0 in padding."""
         whole = batch.trajectory  # One position longer, so that it ends in the final observation.
         values = self.team.q(whole, whole.first)[0]
-        taken = common.chosen(values[:, :, :-1], batch.action, self.choices)
+        taken = common.of_action(values[:, :, :-1], batch.action, self.choices)
         with torch.no_grad():
             best = common.legal(values[:, :, 1:], batch.next_action_mask).argmax(-1, keepdim=True)
             after = self.target.q(whole, whole.first)[0][:, :, 1:].gather(-1, best)[..., 0]
             next_value = self.target.mix(after * batch.next_alive, batch, "next_")
         lam = 0 if self.args.uniform else self.args.lam
-        wanted = mr.lambda_return(batch, next_value, lam, reward=self.team_reward)
+        # Not the mean over those alive: losing an agent that earns little would then look like a gain.
+        reward = batch.reward.sum(0) / self.reward_shares
+        wanted = mr.lambda_return(batch, next_value, lam, reward=reward)
         return (self.team.mix(taken * batch.alive, batch) - wanted) * batch.valid
 
     def update(self, progress: float) -> torch.Tensor:
         args = self.args
         if args.prioritized:
             self.sampler.beta = 0.4 + 0.6 * progress
-        batch = self.sampler.sample_episodes(args.batch_size, prioritized=args.prioritized)
+        try:
+            batch = self.sampler.sample_episodes(args.batch_size, prioritized=args.prioritized)
+        except mr.NotEnoughData:
+            rows = args.capacity // args.copies
+            raise SystemExit(f"No whole episode fits the {rows} rows of a copy. Give a larger --capacity.") from None
         batch.reward *= args.reward_scale
         losses = self.errors(batch).square().sum(-1)  # Of each episode.
         if args.prioritized:
@@ -200,7 +206,7 @@ class Agents(common.BaseAgents):
             losses = losses * batch.weight
         loss = losses.sum() / batch.valid.sum()
         loss = common.descend(self.optimizer, loss, args.learning_rate * (1 - progress), clip=10)
-        common.follow(self.target, self.team, args.tau)
+        common.soft_update(self.target, self.team, args.tau)
         return loss
 
 

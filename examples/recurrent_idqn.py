@@ -88,7 +88,9 @@ class Learner:
             seed=seed,
             device="cpu",
         )
-        self.q = Network(spaces.flatdim(store.observation_spaces[agent]), common.count(self.choices), args.hidden)
+        self.q = Network(
+            spaces.flatdim(store.observation_spaces[agent]), common.action_count(self.choices), args.hidden
+        )
         self.target = copy.deepcopy(self.q)
         self.optimizer = torch.optim.Adam(self.q.parameters(), args.learning_rate, fused=True)
 
@@ -107,11 +109,11 @@ class Learner:
             next_value[:, trained] = after[:, 1:].gather(-1, best)[..., 0]
         wanted = mr.lambda_return(batch, next_value, lam=1, horizon=args.n_step)[:, trained]
         valid = batch.valid[:, trained]
-        errors = (common.chosen(values[:, :-1], batch.action[:, trained], self.choices) - wanted) * valid
+        errors = (common.of_action(values[:, :-1], batch.action[:, trained], self.choices) - wanted) * valid
 
         loss = (errors.square().sum(-1) * batch.weight).sum() / valid.sum()
         loss = common.descend(self.optimizer, loss, args.learning_rate * (1 - progress), clip=10)
-        common.follow(self.target, self.q, args.tau)
+        common.soft_update(self.target, self.q, args.tau)
         with torch.no_grad():
             sizes = errors.abs()
             self.sampler.update_priorities(batch.index, 0.9 * sizes.amax(-1) + 0.1 * sizes.sum(-1) / valid.sum(-1))
@@ -134,7 +136,7 @@ class Agents(common.BaseAgents):
         self.parts = [part for own in learners for part in (own.q, own.target, own.optimizer, own.sampler)]
 
     def player(self, copies: common.Copies) -> common.Player:
-        samplers = {agent: copies.view(learner.sampler) for agent, learner in self.learners.items()}
+        samplers = {agent: copies.sampler_like(learner.sampler) for agent, learner in self.learners.items()}
         memories = {agent: torch.zeros(copies.store.lanes, self.args.hidden) for agent in self.learners}
 
         @torch.no_grad()

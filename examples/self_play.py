@@ -2,7 +2,7 @@
 
 marl-replay train self_play [--env classic/connect_four-v3]
 
-Each player must see the game from its own side.
+The players must be opponents, and each must see the game from its own side.
 """
 
 import copy
@@ -50,7 +50,7 @@ class Agents(common.BaseAgents):
         if isinstance(seen, spaces.Dict) and set(seen.keys()) == {"observation", "action_mask"}:
             board = seen["observation"] if isinstance(seen["observation"], spaces.Box) else None
         self.has_board = board is not None
-        self.q = common.mlp(spaces.flatdim(board or seen), args.hidden, common.count(self.choices))
+        self.q = common.mlp(spaces.flatdim(board or seen), args.hidden, common.action_count(self.choices))
         self.target = copy.deepcopy(self.q)
         self.optimizer = torch.optim.Adam(self.q.parameters(), args.learning_rate, fused=True)
         self.weights = self.q
@@ -65,7 +65,7 @@ class Agents(common.BaseAgents):
         return board.reshape(len(board), -1).float()
 
     def player(self, copies: common.Copies) -> common.Player:
-        sampler = copies.view(self.sampler)
+        sampler = copies.sampler_like(self.sampler)
 
         @torch.no_grad()
         def act(epsilon: float) -> common.Actions:
@@ -74,7 +74,11 @@ class Agents(common.BaseAgents):
             for agent in copies.games[0].asked:
                 now = latest[agent]
                 if epsilon and self.random.random() < epsilon:
-                    moves = common.count(self.choices) if now.action_mask is None else np.flatnonzero(now.action_mask)
+                    moves = (
+                        common.action_count(self.choices)
+                        if now.action_mask is None
+                        else np.flatnonzero(now.action_mask)
+                    )
                     actions[agent] = [self.random.choice(moves)]
                 else:
                     actions[agent] = [common.legal(self.q(self.inputs(now, "obs")), now.action_mask).argmax().item()]
@@ -88,9 +92,9 @@ class Agents(common.BaseAgents):
             after = self.inputs(batch, "next_obs")
             best = common.legal(self.q(after), batch.next_action_mask).argmax(-1, keepdim=True)
             wanted = batch.reward + batch.discount * self.target(after).gather(-1, best)[:, 0]
-        taken = common.chosen(self.q(self.inputs(batch, "obs")), batch.action, self.choices)
-        loss = common.descend(self.optimizer, (taken - wanted).square().mean())
-        common.follow(self.target, self.q, self.args.tau)
+        taken = common.of_action(self.q(self.inputs(batch, "obs")), batch.action, self.choices)
+        loss = common.descend(self.optimizer, (taken - wanted).square().mean(), self.args.learning_rate)
+        common.soft_update(self.target, self.q, self.args.tau)
         return loss
 
 
@@ -115,10 +119,11 @@ def main(args: Args) -> None:
             share = np.mean(wins(trial, greedy, range(min(args.eval_episodes, 100))))
             run.curve.append([copies.store.total_steps, float(share)])
         copies.play(player, args.epsilon, seed=int(agents.random.integers(2**31)))
-        run.log_losses([agents.update()])
+        if len(agents.sampler):
+            run.log_losses([agents.update()])
 
-    run.note("greedy", wins(trial, greedy, run.seeds))
-    run.note("random", wins(trial, common.random_player(trial, args.seed), run.seeds))
+    run.add_result("greedy", wins(trial, greedy, run.seeds))
+    run.add_result("random", wins(trial, common.random_player(trial, args.seed), run.seeds))
     run.report()
 
 

@@ -47,21 +47,40 @@ def _without_version(name: str) -> str:
     return name.rpartition("-v")[0]
 
 
-def import_own(name: str) -> ModuleType:
-    """A module by its name or its file, which may lie in the working folder."""
-    folder = Path.cwd()
-    if name.endswith(".py"):
-        file = Path(name).expanduser().absolute()
-        folder = file.parent
-        name = file.stem
+def _look_first_in(folder: Path) -> None:
     if str(folder) not in sys.path:
         sys.path.insert(0, str(folder))
+
+
+def import_file(file: Path) -> ModuleType:
+    """It can import its neighbours. Its own name does not matter, even if an installed module has it too."""
+    file = file.expanduser().resolve()
+    name = re.sub(r"\W", "_", str(file))
+    if name not in sys.modules:
+        if not file.is_file():
+            raise CannotMake(f"There is no file {file}.")
+        _look_first_in(file.parent)
+        spec: Any = importlib.util.spec_from_file_location(name, file)
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def _import(name: str) -> ModuleType:
+    """A module by its file or its name. It may lie in the working folder."""
+    _look_first_in(Path.cwd())
+    if name.endswith(".py"):
+        return import_file(Path(name))
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
         if not f"{name}.".startswith(f"{error.name}."):  # It exists, but something that it imports does not.
             raise
-        raise CannotMake(f"There is no module {name!r}, neither in {folder} nor installed.") from None
+        raise CannotMake(f"There is no module {name!r}, neither in {Path.cwd()} nor installed.") from None
 
 
 def parse_options(text: str) -> dict[str, Any]:
@@ -81,7 +100,8 @@ def make(name: str, api: str | None = None, /, **options: Any) -> Any:
     if name.startswith("Foraging-"):
         module_name = module_name or "lbforaging"
     if module_name:
-        found: Any = import_own(module_name)
+        module = _import(module_name)
+        found: Any = module
         for part in name.split("."):
             found = getattr(found, part, None)
         if callable(found):
@@ -98,7 +118,7 @@ def make(name: str, api: str | None = None, /, **options: Any) -> Any:
             if build := getattr(importlib.import_module(_modules_by_id()[known]), _BUILDERS[kind], None):
                 return build(**options)
     if module_name:
-        raise CannotMake(f"The module {module_name!r} has no class, function or registered id {name!r}.")
+        raise CannotMake(f"{module!r} has no class, function or registered id {name!r}.")
     if name.startswith("mpe/") and not importlib.util.find_spec("mpe2"):
         raise CannotMake(f"{name} needs the package mpe2. Install it, or the extra `examples` of marl-replay.")
     raise CannotMake(

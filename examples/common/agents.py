@@ -32,7 +32,7 @@ class BaseAgents(abc.ABC):
         return sum(sampler.stats()["replay_ratio"] for sampler in self.samplers) / len(self.samplers)
 
 
-def alike(store: mr.Store) -> list[list[Any]]:
+def alike_agents(store: mr.Store) -> list[list[Any]]:
     """The agents, divided into those with equal spaces."""
     teams: dict[str, list[Any]] = {}
     for agent in store.agents:
@@ -45,7 +45,7 @@ def mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
     return nn.Sequential(*layers, nn.Linear(hidden, outputs))
 
 
-def count(space: Any) -> int:
+def action_count(space: Any) -> int:
     """The number of a Discrete space's actions."""
     return int(space.n)
 
@@ -55,7 +55,7 @@ def bounds(space: Any) -> tuple[torch.Tensor, torch.Tensor]:
     return torch.tensor(space.low).flatten().float(), torch.tensor(space.high).flatten().float()
 
 
-def chosen(values: torch.Tensor, action: torch.Tensor, space: Any) -> torch.Tensor:
+def of_action(values: torch.Tensor, action: torch.Tensor, space: Any) -> torch.Tensor:
     """Of `[..., actions]`, the entries for a batch's actions. Padding, which is 0, gets any entry."""
     position = (action.long() - int(space.start)).clamp(0, int(space.n) - 1)
     return values.gather(-1, position[..., None])[..., 0]
@@ -77,12 +77,11 @@ def falling_epsilon(progress: float, until: float, final: float) -> float:
 
 
 def descend(
-    optimizer: torch.optim.Optimizer, loss: torch.Tensor, rate: float | None = None, clip: float | None = None
+    optimizer: torch.optim.Optimizer, loss: torch.Tensor, rate: float, clip: float | None = None
 ) -> torch.Tensor:
     """One step of the optimizer at this learning rate, with the gradient's norm cut to `clip`. It gives the loss."""
     (group,) = optimizer.param_groups
-    if rate is not None:
-        group["lr"] = rate
+    group["lr"] = rate
     optimizer.zero_grad()
     loss.backward(inputs=group["params"])
     if clip is not None:
@@ -92,7 +91,7 @@ def descend(
 
 
 @torch.no_grad()
-def follow(target: nn.Module, network: nn.Module, tau: float) -> None:
+def soft_update(target: nn.Module, network: nn.Module, tau: float) -> None:
     """Move a target network this part of the way to the one that learns."""
     for slow, fast in zip(target.parameters(), network.parameters(), strict=True):
         slow.lerp_(fast, tau)

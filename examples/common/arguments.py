@@ -39,7 +39,7 @@ class RunArgs:
     eval_episodes: int = 200
     """The episodes that the trained agents play at the end, and each baseline too."""
     eval_steps: int = 10_000
-    """Such an episode is cut off after so many steps."""
+    """Such an episode is cut off after so many steps, as is any that an example plays in one piece."""
     idle_action: int | None = 0
     """The discrete action that does nothing, for the idle baseline. With None there is no such baseline."""
     out: Path | None = None
@@ -51,6 +51,8 @@ class RunArgs:
     """Log to TensorBoard, in the run's folder."""
 
     def check(self) -> None:
+        if self.seed < 0:
+            raise SystemExit(f"--seed must be at least 0, but is {self.seed}.")
         for flag in _COUNTS:
             if getattr(self, flag, 1) < 1:
                 raise SystemExit(f"--{flag.replace('_', '-')} must be at least 1, but is {getattr(self, flag)}.")

@@ -18,6 +18,8 @@ from marl_replay.examples.common.arguments import RunArgs
 from marl_replay.examples.common.games import Actions, Game, Outcome, game_of
 from marl_replay.schema import has_parts_for_agents
 
+_MOST_RESETS = 1000
+
 AnySampler = TypeVar("AnySampler", bound=mr.Sampler)
 Player = Callable[[float], Actions]
 """Acts for all agents in all lanes. Its argument says how much to explore, and with 0 it is greedy."""
@@ -37,6 +39,12 @@ def store_options(args: RunArgs, env: Any) -> dict[str, Any]:
     if has_parts_for_agents(env.observation_space, env.action_space):
         return {"agents": [f"agent_{i}" for i in range(len(env.action_space))]}  # type: ignore[arg-type]
     return {}
+
+
+def _loaded(folder: Path, capacity: int, **options: Any) -> mr.Store:
+    """It grows if the run now needs more room."""
+    store = mr.Store.load(folder, **options)
+    return mr.Store.load(folder, capacity=capacity, **options) if capacity >= store.capacity + store.lanes else store
 
 
 class Copies:
@@ -75,9 +83,13 @@ class Copies:
             env = args.make_env(**{"render_mode": render_mode} if render_mode else {})
             options |= store_options(args, env)
         if saved:
-            store = mr.Store.load(saved, shared=options.get("shared", False), device=options.get("device"))
+            store = _loaded(saved, capacity, shared=options.get("shared", False), device=options.get("device"))
         else:
-            store = mr.Store.for_env(env, capacity, lanes=count, state=state and hasattr(env, "state_space"), **options)
+            state = state and hasattr(env, "state_space")
+            try:
+                store = mr.Store.for_env(env, capacity, lanes=count, state=state, **options)
+            except ValueError as error:
+                raise SystemExit(str(error)) from None
         args.check_suits(env, store)
         if args.is_vmas:
             return cls(args, store, [simulator.SimulatorGame(env, store, render_mode)])
@@ -104,11 +116,11 @@ class Copies:
         return self.games[0].env.env
 
     @property
-    def team_reward(self) -> str:
-        """How the agents' rewards make the team's, as `mr.lambda_return` takes it."""
-        return "sum" if self.games[0].sums_rewards else "mean"
+    def sums_rewards(self) -> bool:
+        """Whether the team's reward is the sum of the agents'. Otherwise it is their mean."""
+        return self.games[0].sums_rewards
 
-    def view(self, sampler: AnySampler) -> AnySampler:
+    def sampler_like(self, sampler: AnySampler) -> AnySampler:
         """A sampler like this one, whose `latest` is what the agents see in these copies."""
         return sampler if sampler.store is self.store else sampler.on(self.store)
 
@@ -123,13 +135,14 @@ class Copies:
         """Without `seeds`, they come from torch's random numbers."""
         for game, seed in zip(self.games, seeds or torch.randint(1_000_000, (len(self.games),)).tolist(), strict=True):
             game.reset(seed)
+            self._replace_finished(game)
 
     def set_extras(self, extras: Mapping[Any, Mapping[str, Any]]) -> None:
         """Give the next step's extras, `{agent: {name: values by lane}}`. A trial keeps none."""
         for game in self.games if self.store.extra_spaces else ():
             game.set_extras(extras)
 
-    def _as_taken(self, actions: Actions) -> Actions:
+    def _for_environment(self, actions: Actions) -> Actions:
         """Whole numbers and arrays, as environments expect them. VMAS takes tensors."""
         if self._args.is_vmas:
             return actions
@@ -145,12 +158,20 @@ class Copies:
 
     def step(self, actions: Actions) -> None:
         """Step each copy, and reset those that end."""
-        actions = self._as_taken(actions)
+        actions = self._for_environment(actions)
         for game in self.games:
             game.step(actions)
             if not game.asked:
                 self.curve += [[self.store.total_steps, self._args.score(outcome)] for outcome in game.outcomes()]
-                game.reset()
+                self._replace_finished(game)
+
+    def _replace_finished(self, game: Game) -> None:
+        """An episode may be over before anybody has moved, as a hand of cards can be."""
+        for _ in range(_MOST_RESETS):
+            if game.asked:
+                return
+            game.reset()
+        raise SystemExit(f"No agent of {self._args.env} is asked to act after a reset. It must fill env.agents.")
 
     def episode(self, player: Player, explore: float, seed: int | None) -> Iterator[Game]:
         """Play one episode of the only game. It is yielded after the reset, and after each step."""
@@ -158,7 +179,7 @@ class Copies:
         game.reset(seed)
         yield game
         while game.asked:
-            game.step(self._as_taken(player(explore)))
+            game.step(self._for_environment(player(explore)))
             yield game
 
     def play(self, player: Player, explore: float, seed: int | None) -> list[Outcome]:

@@ -14,7 +14,7 @@ from marl_replay.examples.common.games import Actions, Outcome
 
 def evaluation_seeds(seed: int, episodes: int) -> range:
     """The environment seeds that every policy of a run meets. Runs with different seeds share none."""
-    first = 1_000_000 * (seed + 1)
+    first = 1_000_000 * (seed + 1) % 2**31  # Some environments take only seeds of 32 bits.
     return range(first, first + episodes)
 
 

@@ -50,14 +50,19 @@ class Game(abc.ABC):
         self.agents = store.agents
         self.lane = lane
         self.asked: list[Any] = []
+        self._rings = store.rings
 
     def reset(self, seed: int | None = None) -> None:
-        self._outcome = Outcome(dict.fromkeys(self.agents, 0.0), self.sums_rewards)
+        self._outcome = Outcome(dict.fromkeys(self.agents, 0.0))
         self._reset(seed)
 
     def _reset(self, seed: int | None) -> None:
         self.env.reset(seed=seed)
         self.asked = self.agents
+
+    def _goes_on(self) -> bool:
+        """The recorder knows the many ways in which environments say that an agent has ended."""
+        return any(self._rings.alive(self.lane))
 
     @abc.abstractmethod
     def step(self, actions: Actions) -> None: ...
@@ -76,20 +81,42 @@ class Game(abc.ABC):
 
 class ParallelGame(Game):
     def _reset(self, seed: int | None) -> None:
-        self._ask(self.env.reset(seed=seed)[0])
-
-    def _ask(self, observations: Mapping[Any, Any]) -> None:
-        self.asked = [agent for agent in self.env.agents if agent in observations]
+        self.env.reset(seed=seed)
+        self.asked = list(self.env.agents)
 
     def step(self, actions: Actions) -> None:
-        observations, rewards, terminations, _, infos = self.env.step({a: actions[a][self.lane] for a in self.asked})
+        self._step({agent: actions[agent][self.lane] for agent in self.asked})
+        self.asked = list(self.env.agents) if self._goes_on() else []
+
+    def _step(self, moves: dict[Any, Any]) -> Mapping[Any, Any]:
+        observations, rewards, terminations, _, infos = self.env.step(moves)
         for agent in rewards.keys() & self._outcome.returns.keys():
             self._outcome.note(agent, rewards[agent], terminations.get(agent), (infos or {}).get(agent) or {})
-        self._ask(observations)
+        return observations
+
+
+class AsynchronousGame(ParallelGame):
+    """Only agents with an observation are asked. A step goes on until there is one."""
+
+    def _reset(self, seed: int | None) -> None:
+        self._go_to_next_move(self.env.reset(seed=seed)[0])
+
+    def step(self, actions: Actions) -> None:
+        self._go_to_next_move(self._step({agent: actions[agent][self.lane] for agent in self.asked}))
+
+    def _go_to_next_move(self, observations: Mapping[Any, Any]) -> None:
+        self.asked = []
+        while self._goes_on():
+            self.asked = [agent for agent in self.env.agents if agent in observations]
+            if self.asked:
+                return
+            observations = self._step({})
 
 
 class TurnGame(Game):
-    """A step is one player's move."""
+    """A step is one player's move. As for the recorder, rewards are those of `env.rewards`, if that ever pays."""
+
+    _rewards_pay = False
 
     def _reset(self, seed: int | None) -> None:
         self.env.reset(seed=seed)
@@ -100,11 +127,15 @@ class TurnGame(Game):
         self._go_to_next_move()
 
     def _go_to_next_move(self) -> None:
+        for agent in self.agents:
+            if reward := self.env.rewards.get(agent):
+                self._rewards_pay = True
+                self._outcome.note(agent, reward, False, {})
         self.asked = []
         while self.env.agents and not self.asked:
             agent = self.env.agent_selection
             _, reward, terminated, truncated, info = self.env.last(observe=False)
-            self._outcome.note(agent, reward, terminated, info or {})
+            self._outcome.note(agent, 0.0 if self._rewards_pay else reward, terminated, info or {})
             if terminated or truncated:
                 self.env.step(None)
             else:
@@ -120,21 +151,21 @@ class SingleGame(Game):
 
 
 class TupleGame(Game):
-    """A Gymnasium environment whose Tuple spaces have a part for each agent."""
+    """A Gymnasium environment whose Tuple spaces have a part for each agent. One reward for all counts once."""
 
     sums_rewards = True
 
     def step(self, actions: Actions) -> None:
-        results = self.env.step(tuple(actions[agent][self.lane] for agent in self.agents))
-        rewards, terminations, truncations = (np.broadcast_to(part, len(self.agents)) for part in results[1:4])
-        for agent, reward, terminated in zip(self.agents, rewards, terminations, strict=True):
-            self._outcome.note(agent, reward, terminated, {})
-        self.asked = [] if np.logical_or(terminations, truncations).all() else self.agents
+        _, rewards, terminations, _, _ = self.env.step(tuple(actions[agent][self.lane] for agent in self.agents))
+        self._outcome.is_summed = np.size(rewards) > 1
+        for agent, reward, terminated in np.broadcast(self.agents, rewards, terminations):
+            self._outcome.note(str(agent), reward, terminated, {})
+        self.asked = self.agents if self._goes_on() else []
 
 
 def game_of(env: Any, store: mr.Store, lane: int) -> Game:
     if isinstance(env, pettingzoo.ParallelEnv):
-        return ParallelGame(env, store, lane)
+        return (AsynchronousGame if store.turn_based else ParallelGame)(env, store, lane)
     if isinstance(env, pettingzoo.AECEnv):
         return TurnGame(env, store, lane)
     return (SingleGame if len(store.agents) == 1 else TupleGame)(env, store, lane)

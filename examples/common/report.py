@@ -1,6 +1,5 @@
 """The curve and the results of a run, as files and as text."""
 
-import json
 from pathlib import Path
 
 import numpy as np
@@ -15,10 +14,9 @@ def summarise(scores: np.ndarray) -> list[float]:
     return [float(scores.mean()), float(error)]
 
 
-def write_report(folder: Path, curve: list[list[float]], summary: Summary, measure: str) -> None:
+def write_curve(folder: Path, curve: list[list[float]], summary: Summary, measure: str) -> None:
     points = np.reshape(curve, (-1, 2))
     np.savetxt(folder / "curve.csv", points, "%.7g", ",", header=f"step,{measure}", comments="")
-    (folder / "result.json").write_text(json.dumps(summary))
 
     figure = Figure(layout="tight")
     axes = figure.add_subplot(title=folder.name, xlabel="steps", ylabel=measure)

@@ -1,6 +1,7 @@
 """One run of an example: its folder, progress, signals, checkpoint and evaluation."""
 
 import contextlib
+import json
 import shlex
 import time
 from collections.abc import Callable, Iterator
@@ -17,10 +18,13 @@ from marl_replay.examples.common.agents import BaseAgents
 from marl_replay.examples.common.arguments import RunArgs
 from marl_replay.examples.common.copies import Copies
 from marl_replay.examples.common.evaluation import against_random, baselines, evaluation_seeds, scores
-from marl_replay.examples.common.report import Summary, print_results, summarise, write_report
+from marl_replay.examples.common.report import Summary, print_results, summarise, write_curve
 from marl_replay.examples.common.settings import CHECKPOINT, SETTINGS, WEIGHTS, settings_of
 from marl_replay.examples.common.signals import noting_signals
+from marl_replay.files import check_target
 
+_RESULT = "result.json"
+_SECONDS_BETWEEN_SAVES = 300
 _REPORTS = 200
 """How often a run renews the figures beside its progress bar, and logs them."""
 
@@ -54,6 +58,10 @@ class Run:
         use_one_core(args.seed)
         self.args = args
         self.folder = args.folder
+        try:
+            check_target(self.folder / "store")
+        except OSError as error:
+            raise SystemExit(f"The run cannot be saved in {self.folder}: {error}") from None
         self._saved = torch.load(self.folder / CHECKPOINT, "cpu", weights_only=True) if args.resume else {}
         self.curve: list[list[float]] = self._saved.get("curve", [])
         self.results: Summary = self._saved.get("results", {})
@@ -61,7 +69,8 @@ class Run:
         self._store: mr.Store | None = None
         self._losses: list[torch.Tensor] = []
         self._board: Any = None
-        self._started = time.perf_counter()
+        self._started = time.monotonic()
+        self._saved_at = self._started
 
     def copies(self, count: int, capacity: int, **options: Any) -> Copies:
         """The copies to learn from. Their store is saved with the run. `options` are those of `Copies.new`."""
@@ -101,7 +110,7 @@ class Run:
         self._losses = losses or self._losses
 
     def train(self, total: int, done: Callable[[], int] | None = None, unit: str = "step") -> Iterator[float]:
-        """Yield the part of the work that is done, until it is all. Then save the run, as also on Ctrl-C.
+        """Yield the part of the work that is done, until it is all. Save then, on Ctrl-C, and now and again.
 
         The work is environment steps, unless `done` counts another `unit`.
         """
@@ -119,6 +128,8 @@ class Run:
                     self._report_progress(bar, reported, self.curve[episodes:])
                     episodes = len(self.curve)
                 bar.update(min(done(), total) - bar.n)
+                if time.monotonic() > self._saved_at + _SECONDS_BETWEEN_SAVES:
+                    self._save()
             self._save()
         if signals:
             self._close_board()
@@ -161,6 +172,9 @@ class Run:
             torch.save(self._agents.weights.state_dict(), file)
         with _replacing(self.folder / SETTINGS) as file:
             file.write_text(settings_of(self.args))
+        (self.folder / _RESULT).unlink(missing_ok=True)  # It is of other weights.
+        write_curve(self.folder, self.curve, {}, self.args.measure)
+        self._saved_at = time.monotonic()
 
     @property
     def seeds(self) -> range:
@@ -172,32 +186,35 @@ class Run:
         device = None if self._store is None else self._store.device
         return Copies.for_trial(self.args, self.args.eval_episodes, device=device)
 
-    def note(self, name: str, episode_scores: Any) -> None:
+    def add_result(self, name: str, episode_scores: Any) -> None:
         self.results[name] = summarise(np.asarray(episode_scores, float))
 
     def evaluate(self, name: str = "greedy") -> None:
         """Note the scores of the agents as they are now. Among opponents, their mean says little."""
         trial = self.trial()
         player = self._agents.player(trial)
-        self.note(name, scores(self.args, trial, player, self.seeds))
+        self.add_result(name, scores(self.args, trial, player, self.seeds))
         if isinstance(trial.env, pettingzoo.AECEnv) and len(trial.store.agents) > 1:
             games = against_random(trial, player, self.seeds)
-            self.note(f"{name} against random", [outcome.returns[seat] for seat, outcome in games])
+            self.add_result(f"{name} against random", [outcome.returns[seat] for seat, outcome in games])
 
     def finish(self, name: str = "greedy") -> None:
         """Evaluate the agents beside the baselines, and report."""
         self.evaluate(name)
         for baseline, episode_scores in baselines(self.args, self.trial(), self.seeds).items():
-            self.note(baseline, episode_scores)
+            self.add_result(baseline, episode_scores)
         self.report()
 
     def report(self) -> None:
-        write_report(self.folder, self.curve, self.results, self.args.measure)
+        write_curve(self.folder, self.curve, self.results, self.args.measure)
+        (self.folder / _RESULT).write_text(json.dumps(self.results))
         for name, (mean, _) in self.results.items() if self._board else ():
             self._board.add_scalar(f"evaluation/{name}", mean, self._steps())
         self._close_board()
-        seconds = time.perf_counter() - self._started
+        seconds = time.monotonic() - self._started
         print(f"{self._steps():,} steps in {seconds:.0f} s, at a replay ratio of {self._agents.replay_ratio():.1f}.")
+        if not self._agents.replay_ratio():
+            print("The agents have made no update. The run is too short, or its episodes never end.")
         print(f"Mean {self.args.measure} ± standard error, over {self.args.eval_episodes} episodes:")
         print_results(self.results)
         print(f"Saved {self.folder}. To see it play: marl-replay watch {shlex.quote(str(self.folder))} --out play.gif")

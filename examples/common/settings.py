@@ -1,6 +1,7 @@
 """A run's settings: read from the command line, saved in its folder, and restored from there."""
 
 import contextlib
+import filecmp
 import inspect
 import json
 import os
@@ -21,13 +22,18 @@ CHECKPOINT = "learners.pt"
 Args = TypeVar("Args", bound=RunArgs)
 
 
+def _changed_script(kind: type[RunArgs]) -> str | None:
+    """The example's file, unless it is as the package has it."""
+    file = os.path.abspath(inspect.getfile(kind))
+    shipped = Path(__file__).parents[1] / f"{kind.name}.py"
+    return None if shipped.exists() and filecmp.cmp(file, shipped) else file
+
+
 def settings_of(args: RunArgs) -> str:
-    """The text of the run's settings file. An example that was run as a script may be a changed copy."""
-    module = sys.modules[type(args).__module__]
-    is_shipped = module.__package__ == "marl_replay.examples"
+    """The text of the run's settings file."""
     settings = {
         "example": args.name,
-        "script": None if is_shipped else os.path.abspath(inspect.getfile(module)),
+        "script": _changed_script(type(args)),
         "working_folder": os.getcwd(),
         "flags": {flag: value for flag, value in asdict(args).items() if flag not in ("out", "resume")},
     }
@@ -65,7 +71,10 @@ def read_args(kind: type[Args], flags: list[str] | None = None, program: str | N
     folder = _folder_to_resume(args)
     if not (folder / SETTINGS).exists():  # The first release saved no flags, so they must be given again.
         return replace(args, out=folder)
-    before = restored(kind, read_settings(folder), folder)
+    settings = read_settings(folder)
+    if settings["script"] and not _changed_script(kind):
+        raise SystemExit(f"The run in {folder} is of {settings['script']}. Resume it with that script.")
+    before = restored(kind, settings, folder)
     args = replace(tyro.cli(kind, args=flags, prog=program, default=before), out=before.out)
     for flag in ("env", "env_kwargs", "turn_based", *kind.fixed):
         if getattr(args, flag) != getattr(before, flag):

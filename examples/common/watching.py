@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from marl_replay.environments import import_own
+from marl_replay.environments import import_file
 from marl_replay.examples.common.arguments import RUNS
 from marl_replay.examples.common.copies import Copies
 from marl_replay.examples.common.evaluation import evaluation_seeds
@@ -35,7 +35,7 @@ def _no_run(folder: Path) -> SystemExit:
     return SystemExit(f"{folder} has no run: `marl-replay train` saves one at its end, and on Ctrl-C.{known}")
 
 
-class Show:
+class Playback:
     """The agents of a run, in a copy of its environment that renders."""
 
     def __init__(self, folder: Path, in_window: bool) -> None:
@@ -44,8 +44,10 @@ class Show:
         settings = read_settings(folder)
         settings["flags"].pop("device", None)
         script = settings["script"]
-        if script and Path(script).exists():
-            example = import_own(script)
+        if script and not Path(script).is_file():
+            raise SystemExit(f'This run is of {script}, which is gone. Give its place as "script" in {SETTINGS}.')
+        if script:
+            example = import_file(Path(script))
         else:
             example = importlib.import_module(f"marl_replay.examples.{settings['example']}")
         self.args = restored(example.Args, settings, folder)
@@ -137,12 +139,12 @@ def watch(
     if out and (out.suffix.lower() != ".gif" or out.is_dir()):
         raise SystemExit(f"--out must name a file that ends in .gif, but is {out}.")
     file = out and out.absolute()
-    show = Show(folder, in_window=out is None)
-    seeds = evaluation_seeds(show.args.seed, episodes) if seed is None else range(seed, seed + episodes)
-    frames = show.frames(seeds, steps, fps or show.metadata.get("render_fps") or _USUAL_FPS)
+    playback = Playback(folder, in_window=out is None)
+    seeds = evaluation_seeds(playback.args.seed, episodes) if seed is None else range(seed, seed + episodes)
+    frames = playback.frames(seeds, steps, fps or playback.metadata.get("render_fps") or _USUAL_FPS)
     if file:
         file.parent.mkdir(parents=True, exist_ok=True)
         _write_gif(frames, file, width)
         print(f"Saved {out}.")
     else:
-        _show_in_window(frames, show.args.folder.name)
+        _show_in_window(frames, playback.args.folder.name)

@@ -45,6 +45,9 @@ def _parser() -> argparse.ArgumentParser:
     record.add_argument("--api", choices=["parallel", "aec"], help="default: parallel, if the environment has it")
     record.add_argument("--env-kwargs", default="{}", metavar="JSON", help="arguments of the environment")
     record.add_argument("--agents", nargs="+", metavar="NAME", help="the agents to record, or the names of a Tuple's")
+    record.add_argument(
+        "--turn-based", action="store_true", help="a parallel environment's agents act at different times"
+    )
     record.set_defaults(run=_record)
 
     dataset = commands.add_parser("import", help="read a dataset into a checkpoint")
@@ -83,9 +86,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _record(args: argparse.Namespace) -> None:
-    store = play.record_to(
-        args.out, args.env, args.steps, args.seed, args.state, args.api, args.env_kwargs, args.agents
-    )
+    recording = {"state": args.state, "agents": args.agents} | ({"turn_based": True} if args.turn_based else {})
+    store = play.record_to(args.out, args.env, args.steps, args.seed, args.api, args.env_kwargs, **recording)
     _report_saved(store, args.out)
 
 

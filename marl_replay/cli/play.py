@@ -34,8 +34,9 @@ def _episode(env: Any, seed: int | None) -> Iterator[None]:
             yield
     elif isinstance(env, pettingzoo.ParallelEnv):
         seen, infos = env.reset(seed=seed)
-        while env.agents:
-            actions = {a: random_action(env.action_space(a), seen[a], infos.get(a, {})) for a in env.agents}
+        while env.agents or (env.store.turn_based and any(env.store.rings.alive(0))):
+            asked = [agent for agent in env.agents if agent in seen]
+            actions = {a: random_action(env.action_space(a), seen[a], infos.get(a, {})) for a in asked}
             seen, *_, infos = env.step(actions)
             yield
     else:
@@ -49,14 +50,12 @@ def _action_spaces(env: Any) -> list[Any]:
     return [env.action_space] if isinstance(env, gymnasium.Env) else list(map(env.action_space, env.possible_agents))
 
 
-def record_to(
-    out: Path, name: str, steps: int, seed: int, state: bool, api: str | None, options: str, agents: list[str] | None
-) -> Store:
-    """Record and save. On Ctrl-C, what has been recorded is saved too."""
+def record_to(out: Path, name: str, steps: int, seed: int, api: str | None, options: str, **recording: Any) -> Store:
+    """Record and save. On Ctrl-C, what has been recorded is saved too. `recording` goes to `record`."""
     steps = whole_number("--steps", steps, 1)
     seed = whole_number("--seed", seed, 0)
     check_target(out)
-    env = record(make(name, api, **parse_options(options)), capacity=2 * steps + 2, state=state, agents=agents)
+    env = record(make(name, api, **parse_options(options)), capacity=2 * steps + 2, **recording)
     store = env.store
     for number, space in enumerate(_action_spaces(env)):
         space.seed(seed + number)

@@ -39,7 +39,9 @@ class Doors:
         return (np.arange(DOORS) != (self.door + 1) % DOORS).astype(np.int8)
 
     def pay(self, action):
-        assert type(action) is int and action in self.choices and self.mask()[action - self.choices.start]
+        assert (
+            isinstance(action, int | np.integer) and action in self.choices and self.mask()[action - self.choices.start]
+        )
         return int(action - self.choices.start == self.door)
 
     def render(self):
@@ -120,6 +122,52 @@ class InTurns(Doors, AECEnv):
         self.show()
 
 
+class FlagsAll(Parallel):
+    """It ends everyone through "__all__", and never empties `agents`."""
+
+    def step(self, actions):
+        observations, rewards, died, _, infos = super().step(actions)
+        self.agents = self.agents or list(actions)
+        return observations, rewards, died, {"__all__": self.time == STEPS}, infos
+
+
+class WithAbsentAgent(Parallel):
+    def reset(self, seed=None, options=None):
+        self.begin(seed)
+        self.agents = ["early"]
+        return self.views(self.agents), {}
+
+
+class WithPauses(Parallel):
+    """Each step is followed by two in which nobody is asked."""
+
+    def reset(self, seed=None, options=None):
+        self.pause = 0
+        return super().reset(seed)
+
+    def step(self, actions):
+        if not self.pause:
+            self.result = super().step(actions)
+            self.coming = self.agents
+        self.pause = (self.pause + 1) % 3
+        self.agents = [] if self.pause else self.coming
+        return ({}, {}, {}, {}, {}) if self.pause else self.result
+
+
+class NeverClears(InTurns):
+    def step(self, action):
+        totals = dict(self._cumulative_rewards)
+        super().step(action)
+        if action is not None:
+            self._cumulative_rewards = {agent: total + self.rewards[agent] for agent, total in totals.items()}
+
+
+class SometimesNoMove(InTurns):
+    def reset(self, seed=None, options=None):
+        super().reset(seed)
+        self.terminations = dict.fromkeys(self.agents, self.door == 0)
+
+
 class Single(Doors, gymnasium.Env):
     """Masks are in the infos. The best return is 5."""
 
@@ -140,6 +188,22 @@ class Single(Doors, gymnasium.Env):
         reward = self.pay(action)
         self.advance()
         return self.view(), reward, False, self.time == self.steps, self.info()
+
+
+class Pair(Single):
+    """A Tuple of two agents with one reward. The first ends at its second step."""
+
+    def __init__(self):
+        super().__init__()
+        self.observation_space = spaces.Tuple([self.seen] * 2)
+        self.action_space = spaces.Tuple([self.choices] * 2)
+
+    def reset(self, *, seed=None, options=None):
+        return (super().reset(seed=seed)[0],) * 2, {}
+
+    def step(self, actions):
+        seen, reward, _, is_late, _ = super().step(actions[1])
+        return (seen, seen), reward, [self.time >= 2, False], [False, is_late], {}
 
 
 class Continuous(Single):

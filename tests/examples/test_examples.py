@@ -59,6 +59,9 @@ def test_every_example_is_listed():
         ),
         *(f"{example} --env {OWN}:InTurns {FROM_7}" for example in ("idqn", "offline", "self_play")),
         f"maddpg --env {OWN}:Continuous",
+        "maddpg --env simple_spread",
+        *(f"{example} --env {OWN}:SometimesNoMove" for example in ("idqn", "self_play")),
+        f"offline --env {OWN}:WithAbsentAgent",
         f"delayed_sac --env {OWN}:Continuous --delay 0",
     ],
 )
@@ -73,7 +76,7 @@ def test_an_example_trains_and_is_watched(line):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_mappo_trains_and_resumes_on_vmas(device):
-    train(f"{VMAS} --device {device}")
+    train(f"{VMAS} --device {device} --seed 12345")
     command("train mappo --resume --out run --steps 200")
 
     assert np.isfinite(results()["greedy"]) and mr.Store.load("run/store").total_steps == 200
@@ -93,12 +96,29 @@ def test_an_example_runs_as_a_script_and_a_changed_copy_is_watched_with_its_own_
     subprocess.run([sys.executable, "my_dqn.py", *flags, "--out", "run"], check=True, timeout=600)
     command("watch run --out play.gif")
 
-    assert "my_dqn" in sys.modules and "Episode 3: return" in capsys.readouterr().out
+    assert "Episode 3: return" in capsys.readouterr().out
+    with pytest.raises(SystemExit, match=r"my_dqn\.py\. Resume it with that script"):
+        command("train idqn --resume --out run")
+    (tmp_path / "my_dqn.py").unlink()
+    with pytest.raises(SystemExit, match="which is gone"):
+        command("watch run")
+
+
+def test_qmix_does_not_take_the_loss_of_an_agent_for_a_gain():
+    store = numbers_store(["a", "b"], seen=spaces.Box(0, 9, (1,)))
+    store.begin({"a": [0], "b": [0]})
+    store.add({"a": 0, "b": 0}, {"a": [1], "b": [1]}, {"a": 1, "b": 3}, {"a": True}, {})
+    store.add({"b": 0}, {"b": [2]}, {"b": 3}, {"b": True}, {})
+    agents = qmix.Agents(qmix.Args(vdn=True, gamma=0), SimpleNamespace(store=store, sums_rewards=False))
+    for parameter in agents.team.parameters():
+        parameter.data.zero_()
+
+    assert agents.errors(agents.sampler.sample_episodes(1)).tolist() == [[-(1 + 3) / 2, -3 / 2]]
 
 
 def test_qmix_trains_a_late_joiner_on_the_memory_that_it_acted_with():
     store = numbers_store(["a", "b"], seen=spaces.Box(0, 9, (1,)))
-    copies = SimpleNamespace(store=store, team_reward="mean", view=lambda sampler: sampler)
+    copies = SimpleNamespace(store=store, sums_rewards=False, sampler_like=lambda sampler: sampler)
     agents = qmix.Agents(qmix.Args(vdn=True), copies)
     player = agents.player(copies)
     seen = []

@@ -40,8 +40,13 @@ def my_doors(tmp_path):
     lines = ["import gymnasium", f"from {OWN} import Single as MyDoors", "gymnasium.register('Doors-v0', MyDoors)"]
     (tmp_path / "my_doors.py").write_text("\n".join(lines))
     yield
+    forget_my_doors()
+
+
+def forget_my_doors():
     gymnasium.registry.pop("Doors-v0", None)
-    sys.modules.pop("my_doors", None)
+    for name in [name for name in sys.modules if "my_doors" in name]:
+        del sys.modules[name]
 
 
 @pytest.mark.parametrize(
@@ -51,7 +56,7 @@ def test_an_environment_is_found_in_the_working_folder_and_again_from_another(en
     path_before = list(sys.path)
     assert main(["train", *brief(f"idqn --env {env}")]) == 0
     (folder,) = (tmp_path / "runs").iterdir()
-    del sys.modules["my_doors"], gymnasium.registry["Doors-v0"]
+    forget_my_doors()
     sys.path[:] = path_before
     (tmp_path / "another").mkdir()
     monkeypatch.chdir(tmp_path / "another")
@@ -67,7 +72,7 @@ def test_an_environment_is_found_in_the_working_folder_and_again_from_another(en
         ("idqn --env Pendulum-v1", "needs discrete actions, but 'agent_0' has Box", "maddpg"),
         ('qmix --env mpe/simple_spread-v4 --env-kwargs {"continuous_actions":true}', "discrete actions", "maddpg"),
         ("maddpg --env CartPole-v1", "continuous actions between bounds", "idqn"),
-        ("mappo --env classic/tictactoe-v3", "these take turns", "self_play"),
+        ("mappo --env classic/tictactoe-v3", "these take turns", "idqn"),
         ("self_play --env mpe/simple_spread-v4", "these act at the same time", "idqn"),
         ("qmix --env mpe/simple_speaker_listener-v4", "'speaker_0' and 'listener_0' differ", "idqn"),
         ("her --env CartPole-v1", "achieved_goal", "idqn"),
@@ -94,6 +99,9 @@ def test_an_example_that_does_not_suit_gives_a_command_that_works(line, reason, 
         ("train idqn --env nothing", "my_module:MyEnv"),
         ("train idqn --env-kwargs x", "must be a JSON object"),
         ("train idqn --copies 0", "--copies must be at least 1"),
+        ("train idqn --seed -1", "--seed must be at least 0"),
+        ("train idqn --cnn", "colour images"),
+        ("train idqn --env nowhere.py:Env", "There is no file"),
         ("train idqn --resume", "has no run to resume"),
         ("train custom_sampler --steps 1", "takes no flags"),
         ("watch nowhere", "nowhere has no run"),
@@ -103,6 +111,41 @@ def test_an_example_that_does_not_suit_gives_a_command_that_works(line, reason, 
 )
 def test_a_mistake_is_named(line, message):
     assert message in refusal(line) and not Path("runs").exists()
+
+
+def test_a_file_may_have_the_name_of_an_installed_module(tmp_path):
+    (tmp_path / "select.py").write_text(f"from {OWN} import WithPauses")
+
+    command("record select.py:WithPauses --turn-based --steps 14 --out store")
+
+    assert mr.AgentSampler(mr.Store.load("store"), "early").all().terminated.tolist() == [False, True] * 2
+    assert "has no class" in refusal("train idqn --env select:WithPauses")
+
+
+def test_a_folder_that_cannot_take_the_run_is_refused_before_training(capsys):
+    Path("run/store").mkdir(parents=True)
+    Path("run/store/notes.txt").touch()
+
+    assert "cannot be saved in run" in refusal("train idqn --out run") and not capsys.readouterr().err
+
+
+def test_a_run_that_crashes_is_resumed_from_its_last_save(monkeypatch):
+    train("idqn --env CartPole-v1")
+    with monkeypatch.context() as patch, pytest.raises(TypeError):
+        patch.setattr("marl_replay.examples.common.run._SECONDS_BETWEEN_SAVES", 0)
+        patch.setattr("marl_replay.examples.idqn.Learner.update", None)
+        train(f"idqn {SINGLE} --warmup 8")
+
+    assert mr.Store.load("run/store").total_steps == 8 and not Path("run/result.json").exists()
+    command("train idqn --resume --out run")
+    assert results()["greedy"] <= 5
+
+
+def test_qmix_says_why_it_cannot_learn(capsys):
+    train(f'qmix {SINGLE} --env-kwargs {{"steps":-1}} --eval-steps 3')
+
+    assert "made no update" in capsys.readouterr().out
+    assert "larger --capacity" in refusal(f"train qmix {SINGLE} --copies 2 --capacity 8")
 
 
 def test_an_error_within_an_environment_keeps_its_traceback(tmp_path):
@@ -120,9 +163,21 @@ def test_an_endless_episode_is_cut_off(capsys):
     assert result["greedy"] <= 3 and "cut off after --eval-steps 3" in printed and "cut off after --steps 2" in printed
 
 
-@pytest.mark.parametrize(("kind", "best"), [("Parallel", 3.5), ("InTurns", 2.5), ("Single", 5)])
+@pytest.mark.filterwarnings("ignore:.*last\\(\\).*")
+@pytest.mark.parametrize(
+    ("kind", "best"),
+    {
+        "Parallel": 3.5,
+        "FlagsAll": 3.5,
+        "WithPauses": 3.5,
+        "InTurns": 2.5,
+        "NeverClears": 2.5,
+        "Single": 5,
+        "Pair": 5,
+    }.items(),
+)
 def test_a_return_is_the_mean_over_the_agents_of_all_their_rewards(kind, best):
-    copies = common.Copies.for_trial(common.RunArgs(env=f"{OWN}:{kind}"))
+    copies = common.Copies.for_trial(common.RunArgs(env=f"{OWN}:{kind}", turn_based=kind == "WithPauses"))
 
     def perfect(explore):
         return dict.fromkeys(copies.store.agents, (copies.env.door,))
@@ -235,9 +290,11 @@ def test_a_resumed_run_has_all_that_was_saved_and_goes_on(example):
         assert "version" in now or is_equal(then, now)  # A sampler's state has that key, and counts the new reset.
     assert results(folder)["greedy"] == result["greedy"]
 
-    command(f"train {example} --resume {steps} 200")
+    command(f"train {example} --resume {steps} 300 --learning-rate 1e-5")
     after = torch.load(folder / "learners.pt")
-    assert 200 <= mr.Store.load(folder / "store").total_steps < 220
+    store = mr.Store.load(folder / "store")
+    assert 300 <= store.total_steps < 320 and (len(store) == store.total_steps or example == "mappo")
+    assert max(part["param_groups"][0]["lr"] for part in after["parts"] if "param_groups" in part) <= 1e-5
     assert not is_equal(after["parts"][0], before["parts"][0])
     assert after["curve"][: len(before["curve"])] == before["curve"]
     assert "has hidden=" in refusal(f"train {example} --resume --hidden 5")
