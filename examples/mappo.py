@@ -34,7 +34,7 @@ class Args(common.RunArgs):
     recurrent: bool = False
     """Give the policy a memory."""
     steps: int = 850_000
-    """Environment steps, over all copies."""
+    """Environment steps, over all copies. They are rounded up to whole rollouts."""
     copies: int = 128
     rollout: int = 25
     """The steps of each copy between two rounds of updates."""

@@ -1,6 +1,7 @@
 """Copies of an environment side by side, each recorded into a lane of one store."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -60,7 +61,6 @@ class Copies:
         self.curve: list[list[float]] = []
         self._args = args
         self._action_spaces = store.action_spaces
-        self._has_cut_off = False
 
     @classmethod
     def new(
@@ -186,8 +186,5 @@ class Copies:
         """Play one episode in each lane of the only game, for at most `eval_steps`."""
         for step, game in enumerate(self.episode(player, explore, seed)):
             if step == self._args.eval_steps and game.asked:
-                if not self._has_cut_off:
-                    tqdm.write(f"An episode was cut off after --eval-steps {step}. Has the environment a time limit?")
-                self._has_cut_off = True
-                break
+                return [replace(outcome, is_cut_off=True) for outcome in game.outcomes()]
         return game.outcomes()

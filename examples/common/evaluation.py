@@ -1,5 +1,6 @@
 """The episodes on which a run is judged, and the baselines that play the same ones."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ from marl_replay.examples.common.arguments import RunArgs
 from marl_replay.examples.common.copies import Copies, Player
 from marl_replay.examples.common.games import Actions, Outcome
 
+_MOST_CUT_OFF = 3
+
 
 def evaluation_seeds(seed: int, episodes: int) -> range:
     """The environment seeds that every policy of a run meets. Runs with different seeds share none."""
@@ -18,27 +21,50 @@ def evaluation_seeds(seed: int, episodes: int) -> range:
     return range(first, first + episodes)
 
 
+def _outcomes(trial: Copies, player_of: Callable[[int], Player], seeds: range) -> list[Outcome]:
+    """Of one greedy episode for each seed. It gives up on an environment whose episodes do not end."""
+    outcomes: list[Outcome] = []
+    cut_off = 0
+    for seed in tqdm(seeds[:: trial.store.lanes], desc="evaluating", unit="episode", leave=False, mininterval=1):
+        outcomes += trial.play(player_of(seed), 0, seed)
+        cut_off += outcomes[-1].is_cut_off
+        if cut_off == _MOST_CUT_OFF:
+            break
+    if cut_off:
+        tqdm.write(
+            f"Warning: this policy played {len(outcomes)} episodes, and {cut_off} did not end within --eval-steps. "
+            "Give the environment a time limit."
+        )
+    return outcomes
+
+
 def scores(args: RunArgs, trial: Copies, player: Player, seeds: range) -> np.ndarray:
-    """Of one greedy episode for each seed."""
-    firsts = tqdm(seeds[:: trial.store.lanes], desc="evaluating", unit="episode", leave=False, mininterval=1)
-    return np.array([args.score(outcome) for seed in firsts for outcome in trial.play(player, 0, seed)])
+    return np.array([args.score(outcome) for outcome in _outcomes(trial, lambda _: player, seeds)])
+
+
+def seat_of(trial: Copies, seed: int) -> Any:
+    """The agent that is trained in a game against random ones. It moves on by one with each seed."""
+    return trial.store.agents[seed % len(trial.store.agents)]
+
+
+def among_others(trial: Copies, player: Player, seat: Any, others: Player) -> Player:
+    """`player` acts for this one agent."""
+
+    def act(explore: float) -> Actions:
+        asked = trial.games[0].asked
+        actions = {} if asked == [seat] else dict(others(explore))
+        if seat in asked:
+            actions[seat] = player(explore)[seat]
+        return actions
+
+    return act
 
 
 def against_random(trial: Copies, player: Player, seeds: range) -> list[tuple[Any, Outcome]]:
-    """Games of one greedy seat against random ones. It moves on by a seat each game, and comes with its outcome."""
-    opponents = random_player(trial, seeds.start)
-    (game,) = trial.games
-
-    def at_table(explore: float) -> Actions:
-        if len(game.asked) == 1:
-            return (player if game.asked == [seat] else opponents)(explore)
-        return {**opponents(explore), **{agent: own for agent, own in player(explore).items() if agent == seat}}
-
-    games = []
-    for seed in seeds:
-        seat = game.agents[seed % len(game.agents)]
-        games.append((seat, trial.play(at_table, 0, seed)[0]))
-    return games
+    """Games of one greedy agent among random ones, each as that agent and the outcome."""
+    others = random_player(trial, seeds.start)
+    outcomes = _outcomes(trial, lambda seed: among_others(trial, player, seat_of(trial, seed), others), seeds)
+    return [(seat_of(trial, seed), outcome) for seed, outcome in zip(seeds, outcomes, strict=False)]
 
 
 class _LegalActions:

@@ -9,6 +9,7 @@ import numpy as np
 import pettingzoo
 
 import marl_replay as mr
+from marl_replay.environments import close_turn
 
 Actions = Mapping[Any, Any]
 """For each agent, its action in each lane. Those of agents that are not asked are ignored, and may be missing."""
@@ -23,6 +24,7 @@ class Outcome:
     """The team's return is the sum of the agents', as in Level-Based Foraging. Otherwise it is their mean."""
     successes: set[Any] = field(default_factory=set)
     """The agents whose last info has `is_success`, or without that key, those that terminated."""
+    is_cut_off: bool = False
 
     @property
     def team_return(self) -> float:
@@ -137,7 +139,7 @@ class TurnGame(Game):
             _, reward, terminated, truncated, info = self.env.last(observe=False)
             self._outcome.note(agent, 0.0 if self._rewards_pay else reward, terminated, info or {})
             if terminated or truncated:
-                self.env.step(None)
+                close_turn(self.env)
             else:
                 self.asked = [agent]
 

@@ -14,6 +14,7 @@ import torch
 from tqdm import tqdm
 
 import marl_replay as mr
+from marl_replay.environments import observations_outside_spaces
 from marl_replay.examples.common.agents import BaseAgents
 from marl_replay.examples.common.arguments import RunArgs
 from marl_replay.examples.common.copies import Copies
@@ -137,6 +138,7 @@ class Run:
             raise SystemExit(128 + signals[0])
 
     def _report_progress(self, bar: tqdm, count: int, new_episodes: list[list[float]]) -> None:
+        self._refuse_lost_weights()
         measure = self.args.measure
         figures = {"replay_ratio": self._agents.replay_ratio()}
         recent = [score for _, score in self.curve[-min(100, 1 + len(self.curve) // 10) :]]
@@ -151,12 +153,21 @@ class Run:
         for name, value in figures.items():
             self._board.add_scalar(f"{'train' if bar.unit == 'step' else bar.unit}/{name}", value, count)
 
+    def _strays(self) -> list[str]:
+        return [] if self._store is None else observations_outside_spaces(self._store)
+
+    def _refuse_lost_weights(self) -> None:
+        if not all(weight.isfinite().all() for weight in self._agents.weights.parameters()):
+            causes = self._strays() or ["Try smaller observations and rewards, or a lower --learning-rate."]
+            raise SystemExit("\n".join(["The weights have become NaN or infinite, and were not saved.", *causes]))
+
     def _close_board(self) -> None:
         if self._board:
             self._board.close()
 
     def _save(self) -> None:
         """The states are taken before the store is saved, and written after it: they must never be ahead of it."""
+        self._refuse_lost_weights()
         checkpoint = {
             "parts": [part.state_dict() for part in self._agents.parts],
             "random": torch.get_rng_state(),
@@ -213,6 +224,8 @@ class Run:
         self._close_board()
         seconds = time.monotonic() - self._started
         print(f"{self._steps():,} steps in {seconds:.0f} s, at a replay ratio of {self._agents.replay_ratio():.1f}.")
+        for sentence in self._strays():
+            print(f"Warning: {sentence}")
         if not self._agents.replay_ratio():
             print("The agents have made no update. The run is too short, or its episodes never end.")
         print(f"Mean {self.args.measure} ± standard error, over {self.args.eval_episodes} episodes:")

@@ -5,6 +5,7 @@ import filecmp
 import inspect
 import json
 import os
+import shlex
 import sys
 import typing
 from dataclasses import asdict, replace
@@ -98,5 +99,5 @@ def _folder_to_resume(args: RunArgs) -> Path:
     runs = [folder for folder in sorted(RUNS.glob("*")) if _example_of(folder) == args.name]
     if len(runs) == 1 and args.folder == type(args)().folder:
         return runs[0]
-    choices = " or ".join(f"--out {run}" for run in runs) or "--out FOLDER"
+    choices = " or ".join(f"--out {shlex.quote(str(run))}" for run in runs) or "--out FOLDER"
     raise SystemExit(f"{args.folder} has no run to resume. Name its folder: {choices}.")

@@ -16,10 +16,11 @@ from PIL import Image
 from marl_replay.environments import import_file
 from marl_replay.examples.common.arguments import RUNS
 from marl_replay.examples.common.copies import Copies
-from marl_replay.examples.common.evaluation import evaluation_seeds
+from marl_replay.examples.common.evaluation import among_others, evaluation_seeds, random_player, seat_of
 from marl_replay.examples.common.run import use_one_core
 from marl_replay.examples.common.settings import CHECKPOINT, SETTINGS, WEIGHTS, read_settings, restored
 
+_NO_SCREEN = "There is no screen here. For a file instead, add --out play.gif"
 _USUAL_FPS = 10
 _MOST_FPS = 50
 """Viewers slow down a GIF that is faster."""
@@ -38,7 +39,7 @@ def _no_run(folder: Path) -> SystemExit:
 class Playback:
     """The agents of a run, in a copy of its environment that renders."""
 
-    def __init__(self, folder: Path, in_window: bool) -> None:
+    def __init__(self, folder: Path, in_window: bool, against_random: bool) -> None:
         if not (folder / SETTINGS).is_file():
             raise _no_run(folder)
         settings = read_settings(folder)
@@ -60,6 +61,7 @@ class Playback:
         agents = example.Agents(self.args, self.copies)
         agents.weights.load_state_dict(torch.load(self.args.folder / WEIGHTS, "cpu", weights_only=True))
         self._player = agents.player(self.copies)
+        self._against_random = against_random
 
     def _rendering(self, mode: str) -> Copies:
         try:
@@ -80,6 +82,8 @@ class Playback:
             raise self._cannot_draw("it has no render()") from None
         if self.has_own_window:
             return None
+        if frame is None:
+            raise self._cannot_draw("its render() returned None")
         frame = np.asarray(frame)
         if frame.dtype.kind not in "iu" or frame.ndim < 2 or frame.shape[2:] not in [(), (3,), (4,)]:
             raise self._cannot_draw(f"its render() gave {frame.dtype} of shape {frame.shape}")
@@ -88,13 +92,19 @@ class Playback:
     def frames(self, seeds: range, steps: int, fps: float) -> Iterator[tuple[Image.Image | None, float]]:
         """Each picture, with the seconds that it stays. It is None if the environment has shown it itself."""
         for number, seed in enumerate(seeds, 1):
-            for game in itertools.islice(self.copies.episode(self._player, 0, seed), steps + 1):
+            player = self._player
+            title = f"Episode {number}"
+            if self._against_random:
+                seat = seat_of(self.copies, seed)
+                player = among_others(self.copies, player, seat, random_player(self.copies, seed))
+                title += f", with only {seat} trained"
+            for game in itertools.islice(self.copies.episode(player, 0, seed), steps + 1):
                 yield self._render(game), 1 / fps if game.asked else max(1 / fps, _PAUSE)
             (outcome,) = game.outcomes()
             parts = ", ".join(f"{agent} {own:.2f}" for agent, own in outcome.returns.items())
             each = f" ({parts})" if 1 < len(outcome.returns) <= 8 else ""
             cut = f", cut off after --steps {steps}" if game.asked else ""
-            print(f"Episode {number}: return {outcome.team_return:.2f}{each}{cut}", flush=True)
+            print(f"{title}: return {outcome.team_return:.2f}{each}{cut}", flush=True)
 
 
 def _write_gif(frames: Iterator[tuple[Any, float]], out: Path, width: int) -> None:
@@ -109,8 +119,6 @@ def _write_gif(frames: Iterator[tuple[Any, float]], out: Path, width: int) -> No
 
 def _show_in_window(frames: Iterator[tuple[Image.Image | None, float]], title: str) -> None:
     """An environment that only gives images gets a window of ours."""
-    if sys.platform == "linux" and not os.environ.keys() & {"DISPLAY", "WAYLAND_DISPLAY"}:
-        print("There is no screen here. For a file instead, add --out play.gif", file=sys.stderr)
     due = time.perf_counter()
     for image, seconds in frames:
         if image is not None and not _draw(image, title):
@@ -133,13 +141,25 @@ def _draw(image: Image.Image, title: str) -> bool:
 
 
 def watch(
-    folder: Path, out: Path | None, episodes: int, seed: int | None, steps: int, fps: float | None, width: int
+    folder: Path,
+    out: Path | None,
+    episodes: int,
+    seed: int | None,
+    steps: int,
+    fps: float | None,
+    width: int,
+    against_random: bool,
 ) -> None:
     """Without `seed`, the episodes are the first of those on which the run was judged."""
     if out and (out.suffix.lower() != ".gif" or out.is_dir()):
         raise SystemExit(f"--out must name a file that ends in .gif, but is {out}.")
     file = out and out.absolute()
-    playback = Playback(folder, in_window=out is None)
+    playback = Playback(folder, out is None, against_random)
+    has_screen = sys.platform != "linux" or os.environ.keys() & {"DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER"}
+    if not (out or has_screen):
+        if not playback.has_own_window:
+            raise SystemExit(_NO_SCREEN)
+        print(_NO_SCREEN, file=sys.stderr)  # It may still show itself as text.
     seeds = evaluation_seeds(playback.args.seed, episodes) if seed is None else range(seed, seed + episodes)
     frames = playback.frames(seeds, steps, fps or playback.metadata.get("render_fps") or _USUAL_FPS)
     if file:

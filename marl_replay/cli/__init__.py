@@ -5,6 +5,7 @@ import contextlib
 import json
 import os
 import sys
+import traceback
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
@@ -12,6 +13,7 @@ from typing import NoReturn
 from marl_replay import __version__
 from marl_replay.cli import following, importing, play, plot, summary, training
 from marl_replay.common import number_between
+from marl_replay.environments import observations_outside_spaces
 from marl_replay.export import to_minari
 from marl_replay.files import as_path
 from marl_replay.store import Store
@@ -69,7 +71,7 @@ def _parser() -> argparse.ArgumentParser:
     dataset.set_defaults(run=_import)
 
     inspect = commands.add_parser("inspect", help="summarise a store, agent by agent")
-    inspect.add_argument("directory", type=as_path, metavar="DIR", help="a checkpoint, or a store on disk")
+    inspect.add_argument("directory", type=_store_folder, metavar="DIR", help="a checkpoint, store on disk, or run")
     inspect.add_argument("--json", action="store_true", help="print JSON")
     inspect.add_argument("--plot", type=as_path, metavar="FILE.png", help="also draw returns, lengths and actions")
     inspect.add_argument("--follow", action="store_true", help="show it again whenever it has changed, until Ctrl-C")
@@ -77,7 +79,7 @@ def _parser() -> argparse.ArgumentParser:
     inspect.set_defaults(run=_inspect)
 
     export = commands.add_parser("export", help="write whole episodes as Minari datasets, one per agent")
-    export.add_argument("directory", type=as_path, metavar="DIR", help="a checkpoint, or a store on disk")
+    export.add_argument("directory", type=_store_folder, metavar="DIR", help="a checkpoint, store on disk, or run")
     export.add_argument("--name", required=True, help="the datasets become NAME/<agent>-v0")
     export.add_argument("--dataset-version", type=int, default=0, metavar="V", help="default: 0")
     export.add_argument("--out", type=as_path, metavar="FOLDER", help="default: Minari's own folder")
@@ -89,6 +91,8 @@ def _record(args: argparse.Namespace) -> None:
     recording = {"state": args.state, "agents": args.agents} | ({"turn_based": True} if args.turn_based else {})
     store = play.record_to(args.out, args.env, args.steps, args.seed, args.api, args.env_kwargs, **recording)
     _report_saved(store, args.out)
+    for sentence in observations_outside_spaces(store):
+        print(f"Warning: {sentence}", file=sys.stderr)
 
 
 def _import(args: argparse.Namespace) -> None:
@@ -127,6 +131,21 @@ def _export(args: argparse.Namespace) -> None:
             print(f"{dataset.id}: {dataset.total_episodes:,} episodes, {dataset.total_steps:,} steps")
 
 
+def _in_one_line(error: Exception) -> str:
+    """An error from other code than this package's comes with its kind and its place."""
+    text = " ".join(str(error).split())
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    if isinstance(error, OSError) or Path(place.filename).is_relative_to(Path(__file__).parents[1]):
+        return text or repr(error)
+    return f"{type(error).__name__} in {place.filename}, line {place.lineno}: {text}"
+
+
+def _store_folder(text: str) -> Path:
+    """Of a run of `train`, its store."""
+    folder = as_path(text)
+    return folder / "store" if (folder / "learners.pt").exists() else folder
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     with contextlib.suppress(AttributeError):  # Any name can be printed, whatever the terminal's encoding.
@@ -138,6 +157,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:  # An environment can raise anything.
         if args.shows_traceback:  # Whoever is writing that environment needs to see where.
             raise
-        print(f"marl-replay: error: {' '.join(str(error).split()) or repr(error)}", file=sys.stderr)
+        print(f"marl-replay: error: {_in_one_line(error)}", file=sys.stderr)
         return 1
     return 0

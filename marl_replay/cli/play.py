@@ -10,7 +10,7 @@ import pettingzoo
 from tqdm import tqdm
 
 from marl_replay.common import whole_number
-from marl_replay.environments import make, parse_options
+from marl_replay.environments import close_turn, make, parse_options
 from marl_replay.files import check_target
 from marl_replay.schema import MASK
 from marl_replay.store import Store
@@ -24,17 +24,27 @@ def random_action(space: Any, observation: Any, info: Mapping[str, Any]) -> Any:
     return space.sample((np.asarray(mask) != 0).astype(np.int8))
 
 
+def _goes_on(env: Any) -> bool:
+    """Whether a parallel environment's episode does. If all agents are recorded, their flags say it."""
+    is_alive = any(env.store.rings.alive(0))
+    has_others = env.store.agents != getattr(env, "possible_agents", None)
+    return (bool(env.agents) and (is_alive or has_others)) or (is_alive and env.store.turn_based)
+
+
 def _episode(env: Any, seed: int | None) -> Iterator[None]:
     """Plays one episode, pausing after each step."""
     if isinstance(env, pettingzoo.AECEnv):
         env.reset(seed=seed)
         for agent in env.agent_iter():
             observation, _, terminated, truncated, info = env.last()
-            env.step(None if terminated or truncated else random_action(env.action_space(agent), observation, info))
+            if terminated or truncated:
+                close_turn(env)
+            else:
+                env.step(random_action(env.action_space(agent), observation, info))
             yield
     elif isinstance(env, pettingzoo.ParallelEnv):
         seen, infos = env.reset(seed=seed)
-        while env.agents or (env.store.turn_based and any(env.store.rings.alive(0))):
+        while _goes_on(env):
             asked = [agent for agent in env.agents if agent in seen]
             actions = {a: random_action(env.action_space(a), seen[a], infos.get(a, {})) for a in asked}
             seen, *_, infos = env.step(actions)

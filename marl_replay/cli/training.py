@@ -35,6 +35,7 @@ def add_commands(commands: "argparse._SubParsersAction") -> None:
     watch.add_argument("--steps", type=int, default=1000, metavar="N", help="cut an episode off here; default: 1000")
     watch.add_argument("--fps", type=float, help="steps a second; default: the environment's render_fps, or 10")
     watch.add_argument("--width", type=int, default=480, metavar="PIXELS", help="the most for a GIF; default: 480")
+    watch.add_argument("--against-random", action="store_true", help="one trained agent among random ones, by turns")
     watch.set_defaults(run=_watch, shows_traceback=True)
 
 
@@ -59,4 +60,4 @@ def _watch(args: argparse.Namespace) -> None:
         raise SystemExit(str(error)) from None
     from marl_replay.examples.common.watching import watch
 
-    watch(args.folder, args.out, args.episodes, args.seed, args.steps, args.fps, args.width)
+    watch(args.folder, args.out, args.episodes, args.seed, args.steps, args.fps, args.width, args.against_random)

@@ -85,6 +85,8 @@ def describe(env: Any, agents: Iterable[Agent] | None) -> Description:
         if names is None and possible is None:
             raise ValueError("This environment has no possible_agents: name the agents to record with agents=[...].")
         names = _among(names, possible)
+        if not (callable(env.observation_space) and callable(env.action_space)):
+            raise ValueError("In PettingZoo, observation_space and action_space must be methods that take an agent.")
         return _description(kind, names, map(env.observation_space, names), map(env.action_space, names), 1)
     if kind in (Kind.VMAS, Kind.VMAS_VECTOR):
         observations, actions = vmas_spaces(env)

@@ -12,7 +12,7 @@ from pettingzoo.utils.wrappers import BaseParallelWrapper
 from marl_replay.common import names_in_words
 from marl_replay.schema import Agent, Tree, as_reward, by_agent, refusal
 from marl_replay.store import truncate
-from marl_replay.wrappers.base import Recorder
+from marl_replay.wrappers.base import Recorder, from_reset, from_step
 
 DURATION = "duration"
 
@@ -36,7 +36,7 @@ class AsynchronousRecorder(Recorder, BaseParallelWrapper):
         return self._attempt(self._reset, seed, options)
 
     def _reset(self, seed: int | None, options: dict[str, Any] | None) -> Any:
-        observations, infos = result = self.env.reset(seed=seed, options=options)
+        observations, infos = result = from_reset(self.env.reset(seed=seed, options=options))
         self._moves = {}
         self._ask(observations, flagged=set())
         self._begin(observations, infos)
@@ -64,7 +64,7 @@ class AsynchronousRecorder(Recorder, BaseParallelWrapper):
         return self._attempt(self._step, actions, moves)
 
     def _step(self, actions: dict[Any, Any], new_moves: dict[Agent, Move]) -> Any:
-        observations, rewards, terminations, truncations, infos = result = self.env.step(actions)
+        observations, rewards, terminations, truncations, infos = result = from_step(self.env.step(actions))
         self._moves.update(new_moves)
         for agent, move in self._moves.items():
             if (reward := by_agent("rewards", rewards).get(agent)) is not None:

@@ -38,6 +38,21 @@ def cannot_be_copied() -> TypeError:
     )
 
 
+def from_reset(result: Any) -> Any:
+    return _returned(result, "reset", ("observation", "info"))
+
+
+def from_step(result: Any) -> Any:
+    return _returned(result, "step", ("observation", "reward", "terminated", "truncated", "info"))
+
+
+def _returned(result: Any, method: str, parts: tuple[str, ...]) -> Any:
+    if not isinstance(result, tuple | list) or len(result) != len(parts):
+        found = f"{len(result)} values" if isinstance(result, tuple | list) else f"a {type(result).__name__}"
+        raise refusal(f"The environment's {method}() must return ({', '.join(parts)}), but returned {found}")
+    return result
+
+
 class Holder:
     """In place of a wrapper class, for a recorder that has none."""
 

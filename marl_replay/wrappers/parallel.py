@@ -7,7 +7,7 @@ from pettingzoo.utils.wrappers import BaseParallelWrapper
 from marl_replay.common import names_in_words
 from marl_replay.schema import by_agent, refusal
 from marl_replay.store import add_if_steady
-from marl_replay.wrappers.base import FAILED, WHOLE, Recorder
+from marl_replay.wrappers.base import FAILED, WHOLE, Recorder, from_reset, from_step
 
 _ADVICE = (
     "An agent that ends needs a true flag in terminations or truncations. If it is only not asked at this step, "
@@ -25,7 +25,7 @@ class ParallelRecorder(Recorder, BaseParallelWrapper):
         return self._attempt(self._reset, seed, options)
 
     def _reset(self, seed: int | None, options: dict[str, Any] | None) -> Any:
-        observations, infos = result = self.env.reset(seed=seed, options=options)
+        observations, infos = result = from_reset(self.env.reset(seed=seed, options=options))
         self._begin(observations, infos, self.env.agents)
         return result
 
@@ -52,7 +52,10 @@ class ParallelRecorder(Recorder, BaseParallelWrapper):
         self._blocked = FAILED
         env = self.env
         try:
-            observations, rewards, terminations, truncations, infos = result = env.step(actions)
+            result = env.step(actions)
+            if type(result) is not tuple or len(result) != 5:
+                from_step(result)
+            observations, rewards, terminations, truncations, infos = result
             listed = len(env.agents)
             if self._listed and type(infos) is dict and (listed == self._listed or not listed):  # Nobody ends, or all.
                 ending = 0 if listed else len(moves)

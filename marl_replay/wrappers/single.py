@@ -6,7 +6,7 @@ from typing import Any
 import gymnasium
 
 from marl_replay.schema import as_flag
-from marl_replay.wrappers.base import Recorder
+from marl_replay.wrappers.base import Recorder, from_reset, from_step
 
 
 class SingleRecorder(Recorder, gymnasium.Wrapper):
@@ -24,7 +24,7 @@ class SingleRecorder(Recorder, gymnasium.Wrapper):
         return self._attempt(self._reset, seed, options)
 
     def _reset(self, seed: int | None, options: dict[str, Any] | None) -> Any:
-        observation, info = result = self.env.reset(seed=seed, options=options)
+        observation, info = result = from_reset(self.env.reset(seed=seed, options=options))
         self._begin(observation, info)
         return result
 
@@ -41,7 +41,7 @@ class SingleRecorder(Recorder, gymnasium.Wrapper):
 
     def _step(self, action: Any, move: Any) -> Any:
         (agent,) = self._numbers
-        observation, reward, terminated, truncated, info = result = self.env.step(action)
+        observation, reward, terminated, truncated, info = result = from_step(self.env.step(action))
         self._refuse_unnamed_agents((reward, terminated, truncated), lead=0)
         if self._alive:
             parts = [{agent: part} for part in (move, *result)]

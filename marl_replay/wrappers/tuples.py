@@ -21,7 +21,7 @@ from marl_replay.schema import (
 )
 from marl_replay.store import Step, add_to_lanes
 from marl_replay.wrappers import vector_api
-from marl_replay.wrappers.base import Recorder
+from marl_replay.wrappers.base import Recorder, from_reset, from_step
 
 
 class _TupleRecorder(Recorder):
@@ -89,7 +89,7 @@ class TupleRecorder(_TupleRecorder, gymnasium.Wrapper):
         return self._attempt(self._reset, seed, options)
 
     def _reset(self, seed: int | None, options: dict[str, Any] | None) -> Any:
-        observation, info = result = self.env.reset(seed=seed, options=options)
+        observation, info = result = from_reset(self.env.reset(seed=seed, options=options))
         self._begin(observation, info, self._lane)
         return result
 
@@ -100,7 +100,7 @@ class TupleRecorder(_TupleRecorder, gymnasium.Wrapper):
         return self._attempt(self._step, action, {agent: self._copy_action(agent, actions[agent]) for agent in living})
 
     def _step(self, action: Any, moves: dict[Agent, Tree]) -> Any:
-        observation, *scalars, info = result = self.env.step(action)
+        observation, *scalars, info = result = from_step(self.env.step(action))
         step = self._as_step(moves, observation, scalars, info, self._extras)
         if moves:
             state = self._state_spec and self._state(moves.keys() <= self._flagged("termination", step.terminations))
@@ -138,7 +138,7 @@ class TupleVectorRecorder(_TupleRecorder, VectorWrapper):
         return self._attempt(self._reset, seed, options, np.flatnonzero(vector_api.reset_mask(self.env, options)))
 
     def _reset(self, seed: Any, options: Any, copies: np.ndarray) -> Any:
-        observations, infos = result = self.env.reset(seed=seed, options=options)
+        observations, infos = result = from_reset(self.env.reset(seed=seed, options=options))
         shown = self._by_copy("obs", "observation", observations)
         for copy in copies.tolist():
             self._begin(shown[copy], self._info_of_copy(infos, copy), self._lanes[copy])
@@ -153,7 +153,7 @@ class TupleVectorRecorder(_TupleRecorder, VectorWrapper):
         return self._attempt(self._step, actions, moves)
 
     def _step(self, actions: Any, moves: list[dict[Agent, Tree]]) -> Any:
-        observations, *scalars, infos = result = self.env.step(actions)
+        observations, *scalars, infos = result = from_step(self.env.step(actions))
         shown = self._by_copy("obs", "observation", observations)
         by_copy = zip(self._lanes, moves, *map(self._rows, ("rewards", "terminations", "truncations"), scalars))  # noqa: B905
         steps = {}

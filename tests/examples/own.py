@@ -162,6 +162,11 @@ class NeverClears(InTurns):
             self._cumulative_rewards = {agent: total + self.rewards[agent] for agent, total in totals.items()}
 
 
+class KeepsTheDead(InTurns):
+    def _was_dead_step(self, action):
+        pass
+
+
 class SometimesNoMove(InTurns):
     def reset(self, seed=None, options=None):
         super().reset(seed)
@@ -219,6 +224,15 @@ class Continuous(Single):
     def pay(self, action):
         assert action.dtype == np.float64 and action in self.action_space
         return 1 - np.abs(action - (12 + 2 * self.door)).mean() / 2
+
+
+class Strays(Single):
+    def __init__(self, clock):
+        super().__init__()
+        self.clock = float(clock)
+
+    def view(self):
+        return {"door": self.door, "clock": np.array([self.clock if self.time == 3 else 0])}
 
 
 class Dials(Continuous):

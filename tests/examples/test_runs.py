@@ -95,6 +95,7 @@ def test_an_example_that_does_not_suit_gives_a_command_that_works(line, reason, 
         (f"train idqn --env {OWN}:Dials", "No example suits"),
         (f"train idqn --env {OWN}:vector", "It must give one environment"),
         (f"train idqn --env {OWN}:Nothing", "has no class, function or registered id 'Nothing'"),
+        (f"train idqn --env {OWN}:Singel", "Is it Single?"),
         ("train idqn --env nowhere.near:Env", "There is no module 'nowhere.near'"),
         ("train idqn --env nothing", "my_module:MyEnv"),
         ("train idqn --env-kwargs x", "must be a JSON object"),
@@ -148,6 +149,57 @@ def test_qmix_says_why_it_cannot_learn(capsys):
     assert "larger --capacity" in refusal(f"train qmix {SINGLE} --copies 2 --capacity 8")
 
 
+def test_an_observation_outside_its_space_is_named(capsys):
+    flags = f'{OWN}:Strays --env-kwargs {{"clock":7}}'
+    warning = "Warning: The observation of 'agent_0' at ['clock'] holds 7.0, but its space is Box(0.0, 1.0"
+
+    command(f"record {OWN}:Single --steps 20 --out store")
+    assert not capsys.readouterr().err
+    command(f"record {flags} --steps 20 --out store")
+    assert warning in capsys.readouterr().err
+    train(f"idqn --env {flags}")
+    assert warning in capsys.readouterr().out
+
+
+def test_weights_that_have_become_nan_do_not_replace_a_run():
+    result = train(f"idqn {SINGLE}")
+
+    message = refusal(f'train {" ".join(brief("idqn"))} --env {OWN}:Strays --env-kwargs {{"clock":"nan"}} --out run')
+
+    assert "weights have become NaN" in message and "['clock'] holds nan" in message and results() == result
+
+
+def test_ended_agents_that_stay_listed_hang_nothing(capsys):
+    command(f"record {OWN}:FlagsAll --steps 20 --out store")
+    assert len(list(mr.Store.load("store").episodes())) == 4
+
+    assert main(f"record {OWN}:KeepsTheDead --steps 20 --out store".split()) == 1
+    assert "'second' has ended, but is still in env.agents" in capsys.readouterr().err
+    with pytest.raises(ValueError, match="_was_dead_step"):
+        train(f"idqn --env {OWN}:KeepsTheDead")
+
+
+def test_record_says_where_an_environment_failed(tmp_path, capsys):
+    (tmp_path / "faulty.py").write_text("def Env():\n    return {}['oops']")
+
+    assert main(["record", "faulty.py:Env", "--steps", "1", "--out", "store"]) == 1
+
+    assert f"KeyError in {tmp_path}/faulty.py, line 2: 'oops'" in capsys.readouterr().err
+
+
+def test_a_run_is_inspected_and_watched_against_random_play(capsys):
+    command(f"train idqn --env {OWN}:InTurns --steps 1200 --warmup 50 --gamma 0 --eval-episodes 2 --out run")
+
+    command("inspect run")
+    command("watch run --out play.gif --episodes 6 --against-random")
+
+    printed = capsys.readouterr().out
+    games = re.findall(r"only (\w+) trained: return \S+ \(first (\d).00, second (\d).00", printed)
+    assert "1,200 steps held" in printed and [seat for seat, *_ in games] == ["first", "second"] * 3
+    assert all(first == "3" if seat == "first" else second == "2" for seat, first, second in games)
+    assert {(first, second) for _, first, second in games} != {("3", "2")}
+
+
 def test_an_error_within_an_environment_keeps_its_traceback(tmp_path):
     (tmp_path / "broken.py").write_text("import a_missing_library")
 
@@ -156,11 +208,11 @@ def test_an_error_within_an_environment_keeps_its_traceback(tmp_path):
 
 
 def test_an_endless_episode_is_cut_off(capsys):
-    result = train(f'idqn {SINGLE} --env-kwargs {{"steps":-1}} --eval-steps 3')
+    result = train(f'idqn {SINGLE} --env-kwargs {{"steps":-1}} --eval-steps 3 --eval-episodes 99')
     command("watch run --out play.gif --steps 2")
 
     printed = capsys.readouterr().out
-    assert result["greedy"] <= 3 and "cut off after --eval-steps 3" in printed and "cut off after --steps 2" in printed
+    assert result["greedy"] <= 3 and "3 episodes, and 3 did not end" in printed and "cut off after --steps 2" in printed
 
 
 @pytest.mark.filterwarnings("ignore:.*last\\(\\).*")
@@ -237,7 +289,7 @@ def test_without_a_file_the_environment_shows_itself(capsys):
     command("watch run --episodes 1")
 
     assert re.findall(r"human at (\d)", capsys.readouterr().out) == list("012345")
-    assert "its render() gave object" in refusal("watch run --out play.gif")
+    assert "its render() returned None" in refusal("watch run --out play.gif")
 
 
 def test_an_environment_that_only_gives_images_gets_a_window():

@@ -7,6 +7,7 @@ import pytest
 from gymnasium import spaces
 
 import marl_replay as mr
+from envs import Counting
 from tests.optional import tensor, torch
 from tests.play import NUMBER, numbers_store
 from tests.wrappers.scripted import Scripted, play, steps_of
@@ -277,3 +278,24 @@ def test_a_mask_that_the_store_has_no_place_for_gets_a_warning():
 
     with pytest.warns(UserWarning, match="action_mask of 'b' is not stored"):
         store.add({"a": 1}, SECOND, PAY, {}, {}, {"b": {"action_mask": [0, 2]}})
+
+
+@pytest.mark.parametrize("kind", ["parallel", "at different times", "single"])
+@pytest.mark.parametrize(
+    ("method", "cut", "problem"),
+    [
+        ("reset", 0, r"reset\(\) must return \(observation, info\), but returned a (dict|ndarray)"),
+        ("step", slice(4), r"step\(\) must return \(observation, reward, .*, info\), but returned 4 values"),
+    ],
+)
+def test_an_environment_that_returns_too_little_is_told_what_is_missing(kind, method, cut, problem):
+    env = gymnasium.make("MountainCar-v0").unwrapped if kind == "single" else Counting(agents=2)
+    whole = getattr(env, method)
+    setattr(env, method, lambda *arguments, **options: whole(*arguments, **options)[cut])
+    recorder = mr.record(env, 10, turn_based=kind == "at different times")
+
+    with pytest.raises(ValueError, match=problem):
+        recorder.reset()
+        recorder.step(0 if kind == "single" else dict.fromkeys(env.agents, 0))
+
+    assert len(recorder.store) == 0

@@ -1,6 +1,7 @@
 """Environments by their id, or by the module that has them."""
 
 import contextlib
+import difflib
 import importlib
 import importlib.util
 import json
@@ -64,8 +65,10 @@ def import_file(file: Path) -> ModuleType:
         sys.modules[name] = importlib.util.module_from_spec(spec)
         try:
             spec.loader.exec_module(sys.modules[name])
-        except BaseException:
+        except BaseException as error:
             del sys.modules[name]
+            if isinstance(error, ImportError) and "relative import" in str(error):
+                raise CannotMake(f"{file} is part of a package. Name it as in package.module:MyEnv.") from None
             raise
     return sys.modules[name]
 
@@ -88,7 +91,8 @@ def parse_options(text: str) -> dict[str, Any]:
     try:
         return dict(json.loads(text))
     except (ValueError, TypeError):
-        raise CannotMake(f"--env-kwargs must be a JSON object, but is {text!r}.") from None
+        example = '{"size": 8}'
+        raise CannotMake(f"--env-kwargs must be a JSON object, as in '{example}', but is {text!r}.") from None
 
 
 def make(name: str, api: str | None = None, /, **options: Any) -> Any:
@@ -118,7 +122,8 @@ def make(name: str, api: str | None = None, /, **options: Any) -> Any:
             if build := getattr(importlib.import_module(_modules_by_id()[known]), _BUILDERS[kind], None):
                 return build(**options)
     if module_name:
-        raise CannotMake(f"{module!r} has no class, function or registered id {name!r}.")
+        guess = "".join(f" Is it {near}?" for near in difflib.get_close_matches(name, dir(module), 1))
+        raise CannotMake(f"{module!r} has no class, function or registered id {name!r}.{guess}")
     if name.startswith("mpe/") and not importlib.util.find_spec("mpe2"):
         raise CannotMake(f"{name} needs the package mpe2. Install it, or the extra `examples` of marl-replay.")
     raise CannotMake(
