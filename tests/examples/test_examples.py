@@ -69,7 +69,7 @@ def test_an_example_trains_and_is_watched(line):
     result = train(line)
 
     assert np.isfinite(list(result.values())).all() and "greedy" in result
-    if "Foraging" not in line:  # That draws only with a screen.
+    if "Foraging" not in line:  # That has only a window.
         command("watch run --out play.gif --episodes 1 --steps 4")
         assert Image.open("play.gif").width <= 480
 
