@@ -37,6 +37,8 @@ def store_options(args: RunArgs, env: Any) -> dict[str, Any]:
             f"{args.env} gives a {type(env).__name__}. It must give one environment that derives from "
             "pettingzoo.ParallelEnv, pettingzoo.AECEnv or gymnasium.Env. The example makes the copies itself."
         )
+    if args.turn_based:
+        raise SystemExit(f"--turn-based is for PettingZoo, but {args.env} is a Gymnasium environment.")
     if has_parts_for_agents(env.observation_space, env.action_space):
         return {"agents": [f"agent_{i}" for i in range(len(env.action_space))]}  # type: ignore[arg-type]
     return {}
