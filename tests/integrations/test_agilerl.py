@@ -215,7 +215,7 @@ def test_a_pickled_memory_goes_on_once_it_has_an_environment():
 
 def test_the_code_of_the_manual_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (code,) = [block for block in blocks("docs/migrating.md", "py") if "agilerl" in block]
+    (code,) = [block for block in blocks("docs/trainers.md", "py") if "agilerl" in block]
 
     exec(code, names := {})
 
