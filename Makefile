@@ -66,7 +66,7 @@ results: .venv/has-examples
 results-sb3: .venv/has-benchmarks
 	$(BIN)/python -m benchmarks.learning_in_sb3
 
-.venv/has-%: pyproject.toml constraints.txt
+.venv/has-%: pyproject.toml setup.py constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[$*]"
 	touch $@

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import sysconfig
 import venv
+import zipfile
 from importlib import metadata
 from pathlib import Path
 
@@ -94,6 +95,20 @@ def test_an_install_trains_and_watches_an_environment_of_ones_own(source, tmp_pa
     trained = call(python, "idqn.py", "--steps", "200", "--warmup", "50", "--eval-episodes", "2", cwd=tmp_path)
 
     assert str(site) in where and "greedy" in trained
+
+
+def test_a_checkout_without_links_gives_the_same_wheel(built, tmp_path):
+    source = shutil.copytree(built / "source", tmp_path / "source", symlinks=True, ignore=NOT_SOURCE)
+    for link in (source / "marl_replay/examples", source / "marl_replay/envs"):
+        if link.is_symlink():  # Git writes such a file instead.
+            target = os.readlink(link)
+            link.unlink()
+            link.write_text(target)
+
+    call(sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, source, cwd=tmp_path)
+
+    with_links, without = (set(zipfile.ZipFile(*folder.glob("*.whl")).namelist()) for folder in (built, tmp_path))
+    assert with_links == without and "marl_replay/examples/common/run.py" in without
 
 
 def test_the_sdist_has_all_of_the_source_and_its_tests_run(built, tmp_path):
