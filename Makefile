@@ -55,7 +55,7 @@ format: .venv/has-dev
 
 # The manual, with the API reference from the docstrings. Open site/index.html.
 docs: .venv/has-docs
-	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict 
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 bench: .venv/has-benchmarks .venv/agilerl/is-ready
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -13,3 +13,10 @@ NAMES = {
     "delayed_sac": "SAC for one agent that sees the world late",
 }
 """The examples that train on any environment that suits them. Of several that do, the first is recommended."""
+
+# What a run's folder holds. The names stand here, so that the command line can know them without importing torch.
+SETTINGS = "settings.json"
+WEIGHTS = "weights.pt"
+CHECKPOINT = "learners.pt"
+STORE = "store"
+RESULT = "result.json"

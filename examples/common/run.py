@@ -1,11 +1,9 @@
 """One run of an example: its folder, progress, signals, checkpoint and evaluation."""
 
-import contextlib
 import json
 import shlex
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,16 +13,16 @@ from tqdm import tqdm
 
 import marl_replay as mr
 from marl_replay.environments import observations_outside_spaces
+from marl_replay.examples import CHECKPOINT, RESULT, SETTINGS, STORE, WEIGHTS
 from marl_replay.examples.common.agents import BaseAgents
 from marl_replay.examples.common.arguments import RunArgs
 from marl_replay.examples.common.copies import Copies
 from marl_replay.examples.common.evaluation import against_random, baselines, evaluation_seeds, scores
 from marl_replay.examples.common.report import Summary, print_results, summarise, write_curve
-from marl_replay.examples.common.settings import CHECKPOINT, SETTINGS, WEIGHTS, settings_of
+from marl_replay.examples.common.settings import settings_of
 from marl_replay.examples.common.signals import noting_signals
-from marl_replay.files import check_target
+from marl_replay.files import atomic_write, check_target
 
-_RESULT = "result.json"
 _SECONDS_BETWEEN_SAVES = 300
 _REPORTS = 200
 """How often a run renews the figures beside its progress bar, and logs them."""
@@ -36,13 +34,6 @@ def use_one_core(seed: int) -> None:
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)  # Idle units leave tiny numbers in Adam, which the processor is slow with.
     torch.manual_seed(seed)
-
-
-@contextlib.contextmanager
-def _replacing(file: Path) -> Iterator[Path]:
-    """Where to write the file's new content, so that a crash leaves the old."""
-    yield file.with_suffix(".new")
-    file.with_suffix(".new").replace(file)
 
 
 class Run:
@@ -60,7 +51,7 @@ class Run:
         self.args = args
         self.folder = args.folder
         try:
-            check_target(self.folder / "store")
+            check_target(self.folder / STORE)
         except OSError as error:
             raise SystemExit(f"The run cannot be saved in {self.folder}: {error}") from None
         self._saved = torch.load(self.folder / CHECKPOINT, "cpu", weights_only=True) if args.resume else {}
@@ -75,7 +66,7 @@ class Run:
 
     def copies(self, count: int, capacity: int, **options: Any) -> Copies:
         """The copies to learn from. Their store is saved with the run. `options` are those of `Copies.new`."""
-        saved = self.folder / "store" if self._saved else None
+        saved = self.folder / STORE if self._saved else None
         copies = Copies.new(self.args, count, capacity, saved=saved, **options)
         copies.curve = self.curve
         self._store = copies.store
@@ -176,14 +167,14 @@ class Run:
             "steps": self.steps,
         }
         if self._store is not None:
-            self._store.save(self.folder / "store")
-        with _replacing(self.folder / CHECKPOINT) as file:
+            self._store.save(self.folder / STORE)
+        with atomic_write(self.folder / CHECKPOINT, durable=False) as file:
             torch.save(checkpoint, file)
-        with _replacing(self.folder / WEIGHTS) as file:
+        with atomic_write(self.folder / WEIGHTS, durable=False) as file:
             torch.save(self._agents.weights.state_dict(), file)
-        with _replacing(self.folder / SETTINGS) as file:
+        with atomic_write(self.folder / SETTINGS, durable=False) as file:
             file.write_text(settings_of(self.args))
-        (self.folder / _RESULT).unlink(missing_ok=True)  # It is of other weights.
+        (self.folder / RESULT).unlink(missing_ok=True)  # It is of other weights.
         write_curve(self.folder, self.curve, {}, self.args.measure)
         self._saved_at = time.monotonic()
 
@@ -218,7 +209,7 @@ class Run:
 
     def report(self) -> None:
         write_curve(self.folder, self.curve, self.results, self.args.measure)
-        (self.folder / _RESULT).write_text(json.dumps(self.results))
+        (self.folder / RESULT).write_text(json.dumps(self.results))
         for name, (mean, _) in self.results.items() if self._board else ():
             self._board.add_scalar(f"evaluation/{name}", mean, self._steps())
         self._close_board()

@@ -14,11 +14,8 @@ from typing import Any, TypeVar
 
 import tyro
 
+from marl_replay.examples import CHECKPOINT, SETTINGS
 from marl_replay.examples.common.arguments import RUNS, RunArgs
-
-SETTINGS = "settings.json"
-WEIGHTS = "weights.pt"
-CHECKPOINT = "learners.pt"
 
 Args = TypeVar("Args", bound=RunArgs)
 

@@ -14,11 +14,12 @@ import torch
 from PIL import Image
 
 from marl_replay.environments import import_file
+from marl_replay.examples import CHECKPOINT, SETTINGS, WEIGHTS
 from marl_replay.examples.common.arguments import RUNS
 from marl_replay.examples.common.copies import Copies
 from marl_replay.examples.common.evaluation import among_others, evaluation_seeds, random_player, seat_of
 from marl_replay.examples.common.run import use_one_core
-from marl_replay.examples.common.settings import CHECKPOINT, SETTINGS, WEIGHTS, read_settings, restored
+from marl_replay.examples.common.settings import read_settings, restored
 
 _NO_SCREEN = "There is no screen here. For a file instead, add --out play.gif"
 _USUAL_FPS = 10

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from marl_replay import __version__
+from marl_replay import __version__, examples
 from marl_replay.cli import following, importing, play, plot, summary, training
 from marl_replay.common import number_between
 from marl_replay.environments import observations_outside_spaces
@@ -143,7 +143,7 @@ def _in_one_line(error: Exception) -> str:
 def _store_folder(text: str) -> Path:
     """Of a run of `train`, its store."""
     folder = as_path(text)
-    return folder / "store" if (folder / "learners.pt").exists() else folder
+    return folder / examples.STORE if (folder / examples.CHECKPOINT).exists() else folder
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import spaces
 
 from marl_replay.cli.summary import Lives
-from marl_replay.common import names_in_words, require
+from marl_replay.common import names_in_words
 from marl_replay.rings import Reader
 from marl_replay.schema import SpaceSpec, partition
 from marl_replay.store import Store, held_steps
@@ -23,18 +23,21 @@ _ROWS_AT_ONCE = 1 << 14
 
 
 def check_file(file: Path) -> None:
-    require("matplotlib.figure", "plot")
-    formats = require("matplotlib.backend_bases", "plot").FigureCanvasBase.get_supported_filetypes()
+    from matplotlib.backend_bases import FigureCanvasBase
+
+    formats = FigureCanvasBase.get_supported_filetypes()
     if not file.parent.is_dir() or (file.suffix and file.suffix[1:].lower() not in formats):
         raise ValueError(f"--plot must name an image, such as plot.png, in a folder that exists, but is {file}.")
 
 
 def figure_of(store: Store, lives: Lives) -> Any:
+    from matplotlib.figure import Figure
+
     agents = store.agents
     rows: list[Any] = [[number] for number in range(len(agents))]
     if len(rows) > _MOST_ROWS:
         rows = list(partition(map(repr, store.action_spaces.values())))
-    figure = require("matplotlib.figure", "plot").Figure(figsize=(12, 0.4 + 2.2 * len(rows)), layout="constrained")
+    figure = Figure(figsize=(12, 0.4 + 2.2 * len(rows)), layout="constrained")
     for (returns, lengths, actions), numbers in zip(figure.subplots(len(rows), 3, squeeze=False), rows, strict=True):
         names = [agents[number] for number in numbers]
         ended = np.concatenate([lives[name].ended for name in names])

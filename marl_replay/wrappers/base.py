@@ -43,6 +43,8 @@ def from_reset(result: Any) -> Any:
 
 
 def from_step(result: Any) -> Any:
+    if type(result) is tuple and len(result) == 5:  # This runs at every step.
+        return result
     return _returned(result, "step", ("observation", "reward", "terminated", "truncated", "info"))
 
 

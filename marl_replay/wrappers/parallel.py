@@ -52,10 +52,7 @@ class ParallelRecorder(Recorder, BaseParallelWrapper):
         self._blocked = FAILED
         env = self.env
         try:
-            result = env.step(actions)
-            if type(result) is not tuple or len(result) != 5:
-                from_step(result)
-            observations, rewards, terminations, truncations, infos = result
+            observations, rewards, terminations, truncations, infos = result = from_step(env.step(actions))
             listed = len(env.agents)
             if self._listed and type(infos) is dict and (listed == self._listed or not listed):  # Nobody ends, or all.
                 ending = 0 if listed else len(moves)
